@@ -1,0 +1,1 @@
+"""GGUF, safetensors, imatrix and hub access."""

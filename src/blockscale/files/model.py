@@ -1,0 +1,79 @@
+"""A model as every source presents it: GGUF metadata, and lazy tensors under GGUF names."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from enum import IntEnum
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from blockscale.formats import Format
+
+
+class ValueType(IntEnum):
+    """GGUF's metadata types."""
+
+    UINT8 = 0
+    INT8 = 1
+    UINT16 = 2
+    INT16 = 3
+    UINT32 = 4
+    INT32 = 5
+    FLOAT32 = 6
+    BOOL = 7
+    STRING = 8
+    ARRAY = 9
+    UINT64 = 10
+    INT64 = 11
+    FLOAT64 = 12
+
+
+@dataclass(frozen=True)
+class Value:
+    """One metadata value. An array is a sequence of `item_type`."""
+
+    type: ValueType
+    value: Any
+    item_type: ValueType | None = None
+
+
+Metadata = dict[str, Value]
+
+
+class LazyTensor(ABC):
+    """A tensor that is read in slabs of rows, from any thread, and never held whole."""
+
+    def __init__(self, name: str, shape: tuple[int, ...], format: Format) -> None:
+        self.name = name
+        self.shape = shape  # NumPy's order, the reverse of GGUF's: a row is the last axis
+        self.format = format
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1] if self.shape else 1
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.format.row_bytes(self.columns)
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Rows start..stop, counted over all leading axes, as a C-contiguous array.
+
+        A FloatFormat gives [rows, columns] of its dtype; any other, [rows, row bytes] of uint8.
+        """
+
+
+@dataclass
+class Model:
+    name: str  # for messages and the default output name
+    metadata: Metadata
+    tensors: list[LazyTensor]
+    files: list[Path]  # all that it is read from
+    notes: list[str] = field(default_factory=list)  # for the user: what was left out or assumed

@@ -1,0 +1,51 @@
+"""What the bytes mean: a record per format, and a plain NumPy reference for each that we encode."""
+
+from blockscale.errors import BlockscaleError
+from blockscale.formats.fp4 import MXFP4, NVFP4
+from blockscale.formats.kquants import Q4_K, Q5_K, Q6_K
+from blockscale.formats.record import BlockFormat, FloatFormat, Format
+from blockscale.formats.rocm import (
+    Q2_0_ROCMFPX,
+    Q3_0_ROCMFPX,
+    Q4_0_ROCMFP4,
+    Q4_0_ROCMFP4_FAST,
+    Q6_0_ROCMFPX,
+    Q8_0_ROCMFPX,
+)
+from blockscale.formats.uniform import Q4_0, Q4_1, Q5_0, Q5_1, Q8_0
+
+F32 = FloatFormat("f32", 0, 1, (("value", "float32", 1),))
+F16 = FloatFormat("f16", 1, 1, (("value", "float16", 1),))
+BF16 = FloatFormat("bf16", 30, 1, (("value", "bfloat16", 1),))
+
+FLOAT_FORMATS = (F32, F16, BF16)
+ROCM_FORMATS = (Q4_0_ROCMFP4, Q4_0_ROCMFP4_FAST, Q2_0_ROCMFPX, Q3_0_ROCMFPX, Q6_0_ROCMFPX, Q8_0_ROCMFPX)
+BLOCK_FORMATS: tuple[BlockFormat, ...] = (
+    *ROCM_FORMATS,
+    *(MXFP4, NVFP4),
+    *(Q4_0, Q4_1, Q5_0, Q5_1, Q8_0),
+    *(Q4_K, Q5_K, Q6_K),
+)
+# All that we can write.
+FORMATS: dict[str, Format] = {fmt.name: fmt for fmt in (*BLOCK_FORMATS, *FLOAT_FORMATS)}
+
+
+def format_named(name: str) -> Format:
+    """A format that we can write, by its name in any case."""
+    fmt = FORMATS.get(str(name).lower())
+    if fmt is None:
+        raise BlockscaleError(f"cannot encode the type {name!r}; choose one of {', '.join(FORMATS)}")
+    return fmt
+
+
+def format_with_id(ggml_id: int) -> Format | None:
+    """Ours by the forks' ids, or a stock type that only the gguf package decodes; None if unknown."""
+    for fmt in FORMATS.values():
+        if fmt.ggml_id == ggml_id:
+            return fmt
+    from gguf.constants import GGML_QUANT_SIZES  # slow to import, and seldom needed
+
+    for stock, (block_size, block_bytes) in GGML_QUANT_SIZES.items():
+        if stock == ggml_id:
+            return Format(stock.name.lower(), ggml_id, block_size, (("bytes", "uint8", block_bytes),))
+    return None

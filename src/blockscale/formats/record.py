@@ -1,0 +1,118 @@
+"""The record that describes a GGUF tensor type."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
+
+import ml_dtypes  # noqa: F401  (registers the dtype name "bfloat16")
+import numpy as np
+
+from blockscale.errors import BlockscaleError
+
+Field = tuple[str, str, int]  # name, dtype, count
+
+
+@dataclass(frozen=True)
+class Format:
+    """A type whose size is known. Subclasses know what the bytes mean."""
+
+    name: str
+    ggml_id: int
+    block_size: int
+    fields: tuple[Field, ...]  # of one block, in file order
+
+    @cached_property
+    def layout(self) -> np.dtype:
+        return np.dtype([(name, dtype, (count,)) for name, dtype, count in self.fields])
+
+    @property
+    def block_bytes(self) -> int:
+        return self.layout.itemsize
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.block_bytes / self.block_size
+
+    @property
+    def label(self) -> str:
+        return self.name.upper()
+
+    def row_bytes(self, columns: int) -> int:
+        if columns % self.block_size:
+            raise BlockscaleError(
+                f"rows of {columns} values do not split into {self.name} blocks of {self.block_size}; "
+                "pad the rows or choose another type"
+            )
+        return columns // self.block_size * self.block_bytes
+
+    def blocks(self, data: np.ndarray) -> np.ndarray:
+        """The stored bytes as a flat array of records."""
+        return np.ascontiguousarray(data).reshape(-1).view(np.uint8).view(self.layout)
+
+    def invalid_blocks(self, data: np.ndarray) -> np.ndarray:
+        """One flag per block: would llama.cpp's row validation reject it?"""
+        blocks = self.blocks(data)
+        invalid = np.zeros(len(blocks), bool)
+        for name, dtype, _ in self.fields:
+            if "float" in dtype:
+                with np.errstate(invalid="ignore"):
+                    invalid |= ~np.isfinite(blocks[name]).all(axis=1)
+        return invalid
+
+
+@dataclass(frozen=True)
+class FloatFormat(Format):
+    """Plain floating-point values."""
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(self.fields[0][1])
+
+
+@dataclass(frozen=True)
+class BlockFormat(Format):
+    """A type that we encode. A value is `level * scale + offset`; a group shares scale and offset.
+
+    The methods are the reference: slow, and written to be read. The kernels must give their bytes.
+    """
+
+    group_size: int
+
+    kernels: ClassVar[str]  # the module of blockscale.kernels.codecs with the fast steps
+    has_search: ClassVar[bool] = False  # is there a better encoder than llama.cpp's?
+
+    @property
+    def groups(self) -> int:
+        return self.block_size // self.group_size
+
+    def uses_importance(self, search: bool = False) -> bool:
+        return True
+
+    def encode(self, x: np.ndarray, importance: np.ndarray | None = None, search: bool = False) -> np.ndarray:
+        """[rows, columns] of float32 to [rows, row bytes]."""
+        with np.errstate(all="ignore"):
+            blocks = self.encode_blocks(x, importance if self.uses_importance(search) else None, search)
+        return blocks.view(np.uint8).reshape(len(x), self.row_bytes(x.shape[1]))
+
+    def decode(self, data: np.ndarray) -> np.ndarray:
+        """[rows, row bytes] to [rows, columns] of float32."""
+        with np.errstate(all="ignore"):
+            levels, scales, offsets = self.split(self.blocks(data))
+            values = levels.reshape(-1, self.groups, self.group_size).astype(np.float32) * scales[..., None]
+            if offsets is not None:
+                values += offsets[..., None]
+        return values.reshape(len(data), data.shape[1] // self.block_bytes * self.block_size)
+
+    def join(self, **fields: np.ndarray) -> np.ndarray:
+        """Block records from one array per field, each with a row per block."""
+        blocks = np.empty(len(next(iter(fields.values()))), self.layout)
+        for name, _, count in self.fields:
+            blocks[name] = fields[name].reshape(-1, count)
+        return blocks
+
+    def encode_blocks(self, x: np.ndarray, importance: np.ndarray | None, search: bool) -> np.ndarray:
+        raise NotImplementedError
+
+    def split(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """Integer levels [blocks, block size], then float32 scales and offsets [blocks, groups]."""
+        raise NotImplementedError

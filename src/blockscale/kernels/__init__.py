@@ -1,0 +1,1 @@
+"""Compiled encode, decode, reduce and matmul."""

@@ -1,0 +1,1 @@
+"""One file per architecture: how its checkpoint maps to GGUF."""

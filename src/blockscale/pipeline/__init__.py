@@ -1,0 +1,1 @@
+"""Decide a quantization, then carry it out."""

@@ -1,0 +1,1 @@
+"""The vector type, instruction sets, threads and the compile cache."""
