@@ -1,1 +1,112 @@
 """Parse arguments, call one function, show progress and results."""
+
+import os
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from threading import current_thread, main_thread
+from typing import NoReturn
+
+import click
+
+from blockscale import __version__
+from blockscale.cli.text import say
+from blockscale.errors import BlockscaleError
+
+# Each is the `command` of the module with its name. The summaries are here so that --help imports none.
+COMMANDS = {
+    "quantize": "Turn a hub model, a checkpoint folder or a GGUF into a quantized GGUF.",
+    "llama-quantize": "The same for a GGUF, with the arguments of llama.cpp's llama-quantize.",
+    "inspect": "Show a GGUF's metadata, tensors and bits per weight, or validate it.",
+    "export": "Rewrite a ROCm GGUF for stock llama.cpp or another fork, losslessly.",
+}
+
+
+def _load(name: str) -> click.Command:
+    return import_module(f"blockscale.cli.{name.replace('-', '_')}").command
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return _load(cmd_name) if cmd_name in COMMANDS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+
+@click.group(
+    cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+@click.version_option(__version__, message="blockscale %(version)s")
+def group() -> None:
+    """Make and examine GGUF models in ROCmFP4 and other block-scaled types."""
+
+
+def main(args: Sequence[str] | None = None) -> NoReturn:
+    sys.exit(_run(sys.argv[1:] if args is None else args))
+
+
+def llama_quantize_main(args: Sequence[str] | None = None) -> NoReturn:
+    main(["llama-quantize", *(sys.argv[1:] if args is None else args)])
+
+
+class _Stopped(BaseException):
+    """A signal as an exception, so that unfinished output is tidied up as it is after Ctrl-C."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+@contextmanager
+def _signals_as_exceptions() -> Iterator[None]:
+    def stop(number: int, _frame: object) -> None:
+        raise _Stopped(number)
+
+    # A signal that is already ignored, as under nohup, stays so.
+    numbers = (signal.SIGTERM, signal.SIGHUP) if current_thread() is main_thread() else ()
+    taken = [number for number in numbers if signal.getsignal(number) is signal.SIG_DFL]
+    for number in taken:
+        signal.signal(number, stop)
+    try:
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _run(args: Sequence[str]) -> int:
+    """The exit status. Whatever a user can cause ends in one line, never in a traceback."""
+    try:
+        with _signals_as_exceptions(), group.make_context("blockscale", list(args)) as context:
+            group.invoke(context)
+        return 0
+    except click.exceptions.Exit as done:
+        return done.exit_code
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would complain when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (KeyboardInterrupt, click.Abort):
+        return _fail("interrupted", 128 + signal.SIGINT)
+    except _Stopped as stopped:
+        return _fail(f"stopped by {signal.Signals(stopped.number).name}", 128 + stopped.number)
+    except BlockscaleError as error:
+        return _fail(str(error))
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except MemoryError:
+        return _fail("out of memory; close other programs, or use fewer threads")
+
+
+def _fail(message: str, status: int = 1) -> int:
+    say(f"error: {message}", err=True)
+    return status

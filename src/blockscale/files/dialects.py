@@ -1,0 +1,77 @@
+"""The two numberings of the ROCm types. In memory everything has the ROCmFPX forks' numbers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from blockscale.errors import BlockscaleError
+from blockscale.files.model import Metadata
+from blockscale.formats import Q4_0_ROCMFP4, Q4_0_ROCMFP4_FAST, ROCM_FORMATS, Format, format_with_id
+
+FILE_TYPE_KEY = "general.file_type"
+
+
+@dataclass(frozen=True)
+class Dialect:
+    name: str
+    tensor_ids: dict[Format, int]  # of the ROCm types that it has; stock types are the same everywhere
+    # Its own general.file_type numbers, each with the presets that it labels. The first gives it its name.
+    file_types: dict[int, tuple[int, ...]]
+
+    def has(self, fmt: Format) -> bool:
+        return fmt not in ROCM_FORMATS or fmt in self.tensor_ids
+
+    def tensor_id(self, fmt: Format, tensor_name: str) -> int:
+        if not self.has(fmt):
+            raise BlockscaleError(
+                f"the {self.name} ids have no number for {fmt.label}, the type of {tensor_name}; "
+                f"use the {ROCMFPX.name} ids"
+            )
+        return self.tensor_ids.get(fmt, fmt.ggml_id)
+
+    def written_file_type(self, preset_number: int) -> int:
+        labels = (label for label, presets in self.file_types.items() if preset_number in presets)
+        return next(labels, preset_number)
+
+    def preset_number(self, file_type: int) -> int:
+        return self.file_types.get(file_type, (file_type,))[0]
+
+
+ROCMFPX = Dialect("rocmfpx", {fmt: fmt.ggml_id for fmt in ROCM_FORMATS}, {})
+TURBOQUANT = Dialect(
+    "turboquant", {Q4_0_ROCMFP4: 47, Q4_0_ROCMFP4_FAST: 48}, {41: (100, 101, 102), 42: (103, 104, 105, 106)}
+)
+DIALECTS = {dialect.name: dialect for dialect in (ROCMFPX, TURBOQUANT)}
+
+# What other forks mean by these tensor ids. Where we have a meaning too, the size must prove it.
+CONTESTED_IDS = {
+    42: "Q2_0 in newer llama.cpp, and a KV-cache type in TurboQuant forks",
+    47: "TQ4_1S or Q2_0 in some TurboQuant forks",
+    48: "free for any fork to assign",
+    105: "a KV-cache type in the ROCmFPX forks",
+    106: "a KV-cache type in the ROCmFPX forks",
+    107: "a 7-bit type in some ROCmFPX forks",
+    108: "a 2-bit type in some ROCmFPX forks",
+}
+
+
+def dialect_named(name: str) -> Dialect:
+    if name not in DIALECTS:
+        raise BlockscaleError(f"unknown ids {name!r}; choose {' or '.join(DIALECTS)}")
+    return DIALECTS[name]
+
+
+def identify(tensor_id: int) -> tuple[Format | None, Dialect | None]:
+    """The type that an id stands for, if known, and its dialect, unless it is a stock type."""
+    for dialect in DIALECTS.values():
+        for fmt, number in dialect.tensor_ids.items():
+            if number == tensor_id:
+                return fmt, dialect
+    return format_with_id(tensor_id), None
+
+
+def relabelled(metadata: Metadata, renumber: Callable[[int], int]) -> Metadata:
+    """The metadata with general.file_type renumbered, if it has one."""
+    label = metadata.get(FILE_TYPE_KEY)
+    if label is None or type(label.value) is not int:
+        return metadata
+    return metadata | {FILE_TYPE_KEY: replace(label, value=renumber(label.value))}
