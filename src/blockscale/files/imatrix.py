@@ -18,6 +18,7 @@ from blockscale.formats import F32
 _SUMS, _COUNTS = ".in_sum2", ".counts"
 _LEGACY_ENTRY_LIMIT = 2**18
 _LEGACY_TEXT_LIMIT = 2**16
+_LEGACY_VALUE_LIMIT = 2**25  # in one entry: 1024 experts with rows of 32768
 _REMEDY = "give a file written by llama-imatrix"
 
 
@@ -125,6 +126,8 @@ def _read_legacy_format(file: _LegacyFile) -> Imatrix:
         calls, length = file.integer(what), file.integer(what)
         if name in entries or length < 1:
             raise file.refuse(f"{what} appears twice" if name in entries else f"{what} has no values")
+        if length > _LEGACY_VALUE_LIMIT:
+            raise file.refuse(f"{what} claims {length:,} values")
         entries[name] = np.frombuffer(file.take(4 * length, what), "<f4") / np.float32(max(calls, 1))
     # Older files end after the entries, or after the chunk count.
     chunk_count = file.integer("the chunk count") if file.remaining else 0
