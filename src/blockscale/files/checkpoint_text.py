@@ -1,0 +1,62 @@
+"""A checkpoint's JSON and text files, however an editor saved them."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+from blockscale.errors import BlockscaleError
+
+# The largest tokenizer.json files are a sixth of this.
+MAX_TEXT_BYTES = 200_000_000
+
+
+def refuse_placeholder(path: Path, head: bytes) -> None:
+    """Recognise what a failed download leaves under a file's name."""
+    if head.startswith(b"version https://git-lfs"):
+        raise BlockscaleError(f"{path} is a git-lfs pointer, not the file itself; run `git lfs pull`")
+    if head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        raise BlockscaleError(f"{path} is an HTML page, not the file itself; download it again")
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > MAX_TEXT_BYTES:
+            raise BlockscaleError(f"{path} is over {MAX_TEXT_BYTES // 10**6} MB, the limit for such a file")
+        data = path.read_bytes()
+    except OSError as error:
+        raise BlockscaleError(f"cannot read {path}: {error.strerror}") from error
+    refuse_placeholder(path, data[:100])
+    return data
+
+
+def read_text(path: Path) -> str:
+    """With any byte-order mark removed, and every line ending a line feed."""
+    data = read_bytes(path)
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise BlockscaleError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise BlockscaleError(f"{path} is not valid JSON ({error}); mend it or download it again") from error
+    if not isinstance(content, dict):
+        raise BlockscaleError(f"{path} does not hold a JSON object; download it again")
+    return content
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def some_of(names: list[str], limit: int = 3) -> str:
+    """The first few names, for a message."""
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more

@@ -1,0 +1,85 @@
+"""What an architecture declares, and how the one for a checkpoint is found."""
+
+import importlib
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, ClassVar
+
+from blockscale.errors import BlockscaleError
+from blockscale.files.lazy_array import LazyArray
+from blockscale.models import architectures
+from blockscale.models.config import Config
+from blockscale.models.mapping import AnyRule
+
+# GGUF keys, less the architecture's prefix. An int is stored as u32, a float as f32, a list as i32s.
+Hyperparameters = dict[str, int | float | str | list[int]]
+
+
+class Architecture(ABC):
+    """One model's view of its architecture. Each module in `architectures` exports one as ARCHITECTURE."""
+
+    name: ClassVar[str]  # general.architecture
+    model_types: ClassVar[tuple[str, ...]]  # as config.json has them
+    defaults: ClassVar[dict[str, Any]] = {}  # transformers' own, for keys that a config may leave out
+    space_prefix: ClassVar[bool | None] = None  # where the architecture overrules its tokenizer's files
+    may_omit_vocab_size: ClassVar[bool] = False  # then the embedding is cut to the tokenizer's size
+    supports_mtp: ClassVar[bool] = False
+
+    layers: int  # without the MTP head
+    vocab_size: int
+
+    def __init__(self, config: Config, mtp_layers: int = 0) -> None:
+        self.config = config.over(self.defaults)
+        self.mtp_layers = mtp_layers
+        self.may_be_tied = config.get("tie_word_embeddings") is not False
+        self.notes: list[str] = []
+
+    @abstractmethod
+    def hyperparameters(self) -> Hyperparameters: ...
+
+    @abstractmethod
+    def outer_rules(self) -> Iterator[AnyRule]:
+        """For the tensors outside the blocks."""
+
+    @abstractmethod
+    def block_rules(self, block: int) -> Iterator[AnyRule]:
+        """Blocks from `layers` on are the MTP head."""
+
+    def computed_tensors(self) -> dict[str, LazyArray]:
+        """Those that follow from the config, and that no checkpoint holds."""
+        return {}
+
+    def rules(self, first_block: int = 0) -> Iterator[AnyRule]:
+        yield from self.outer_rules()
+        for block in range(first_block, self.layers + self.mtp_layers):
+            yield from self.block_rules(block)
+
+
+@cache
+def known_architectures() -> tuple[type[Architecture], ...]:
+    names = (
+        f"{architectures.__name__}.{module.name}" for module in pkgutil.iter_modules(architectures.__path__)
+    )
+    return tuple(importlib.import_module(name).ARCHITECTURE for name in names)
+
+
+def architecture_for(config: Config) -> type[Architecture]:
+    match config.values:
+        case {"model_type": str(label)} | {"architectures": [str(label), *_]}:
+            wanted = _plain(label.removesuffix("ForCausalLM").removesuffix("LMHeadModel"))
+        case _:
+            raise config.invalid("model_type", "the name of the architecture")
+    for architecture in known_architectures():
+        if wanted in map(_plain, architecture.model_types):
+            return architecture
+    known = ", ".join(architecture.name for architecture in known_architectures())
+    raise BlockscaleError(
+        f"{config.path}: cannot convert the architecture {label!r} (known: {known}); convert it with "
+        "llama.cpp's convert_hf_to_gguf.py --outtype bf16, then quantize that GGUF"
+    )
+
+
+def _plain(label: str) -> str:
+    return label.lower().replace("_", "")

@@ -1,0 +1,20 @@
+"""Qwen3: Qwen2 with norms on each head's query and key in place of the biases."""
+
+from collections.abc import Iterator
+
+from blockscale.models.architectures.qwen2 import Qwen2
+from blockscale.models.decoder import Block
+from blockscale.models.mapping import AnyRule
+
+
+class Qwen3(Qwen2):
+    name = "qwen3"
+    model_types = ("qwen3",)
+    defaults = Qwen2.defaults | {"head_dim": 128}
+
+    def attention(self, block: Block) -> Iterator[AnyRule]:
+        yield from self.projections(block)
+        yield from self.qk_norms(block)
+
+
+ARCHITECTURE = Qwen3

@@ -1,0 +1,172 @@
+"""The decoder that most architectures vary: RMS norms, rotary grouped-query attention, a gated FFN."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from blockscale.models.architecture import Architecture, Hyperparameters
+from blockscale.models.config import Config
+from blockscale.models.mapping import AnyRule, ExpertsRule, Rule
+from blockscale.models.rope import rope_hyperparameters, rope_settings
+from blockscale.models.steps import Step
+
+
+@dataclass(frozen=True)
+class Block:
+    """The two prefixes of one block's tensors."""
+
+    index: int
+    source: str
+
+    def name(self, name: str) -> str:
+        return f"blk.{self.index}.{name}"
+
+    def weight(self, name: str, module: str, shape: tuple[int, ...], *steps: Step) -> Rule:
+        return Rule(self.name(f"{name}.weight"), f"{self.source}.{module}.weight", shape, steps)
+
+    def bias(self, name: str, module: str, size: int, *steps: Step, optional: bool = False) -> Rule:
+        return Rule(self.name(f"{name}.bias"), f"{self.source}.{module}.bias", (size,), steps, optional)
+
+
+class Decoder(Architecture):
+    defaults: ClassVar[dict[str, Any]] = {
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 10000.0,
+        "max_position_embeddings": 32768,
+    }
+    activation_key: ClassVar[str] = "hidden_act"
+    activations: ClassVar[tuple[str, ...]] = ("silu", "swish")
+    rope_types: ClassVar[tuple[str, ...]] = ("default", "linear", "yarn", "dynamic")
+    norm_steps: ClassVar[tuple[Step, ...]] = ()
+    block_norms: ClassVar[dict[str, str]] = {
+        "attn_norm": "input_layernorm",
+        "ffn_norm": "post_attention_layernorm",
+    }
+
+    def __init__(self, config: Config, mtp_layers: int = 0) -> None:
+        super().__init__(config, mtp_layers)
+        config = self.config
+        self.layers = config.count("num_hidden_layers")
+        self.vocab_size = config.count("vocab_size")
+        self.context = config.count("max_position_embeddings")
+        self.width = config.count("hidden_size")
+        self.heads = config.count("num_attention_heads")
+        self.kv_heads = config.count("num_key_value_heads", self.heads)
+        self.head_size = config.count("head_dim", self.width // self.heads)
+        self.rope = rope_settings(config)
+        if self.head_size % 2:
+            raise config.invalid("head_dim", "even")
+        if self.heads % self.kv_heads:
+            raise config.invalid("num_key_value_heads", f"a divisor of the {self.heads} attention heads")
+        config.require(self.activation_key, *self.activations)
+        self.rope.require("rope_type", *self.rope_types)
+        if self.rope.get("rope_type") == "dynamic":
+            self.notes.append(f"GGUF has no dynamic rope scaling: keep contexts within {self.context} tokens")
+
+    def hyperparameters(self) -> Hyperparameters:
+        keys: Hyperparameters = {
+            "block_count": self.layers + self.mtp_layers,
+            "context_length": self.context,
+            "embedding_length": self.width,
+        }
+        if "intermediate_size" in self.config:
+            keys["feed_forward_length"] = self.config.count("intermediate_size")
+        return keys | {
+            "attention.head_count": self.heads,
+            "attention.head_count_kv": self.kv_heads,
+            **rope_hyperparameters(self.rope, self.context),
+            "attention.layer_norm_rms_epsilon": self.config.real("rms_norm_eps"),
+            "attention.key_length": self.head_size,
+            "attention.value_length": self.head_size,
+        }
+
+    def outer_rules(self) -> Iterator[AnyRule]:
+        table = (self.vocab_size, self.width)
+        yield Rule("token_embd.weight", "model.embed_tokens.weight", table)
+        yield Rule("output_norm.weight", "model.norm.weight", (self.width,), self.norm_steps)
+        yield Rule("output.weight", "lm_head.weight", table, optional=self.may_be_tied)
+
+    def block_rules(self, block: int) -> Iterator[AnyRule]:
+        return self.layer(Block(block, f"model.layers.{block}"))
+
+    def layer(self, block: Block) -> Iterator[AnyRule]:
+        for name, module in self.block_norms.items():
+            yield block.weight(name, module, (self.width,), *self.norm_steps)
+        yield from self.attention(block)
+        yield from self.feed_forward(block)
+
+    def attention(self, block: Block) -> Iterator[AnyRule]:
+        return self.projections(block)
+
+    def feed_forward(self, block: Block) -> Iterator[AnyRule]:
+        return self.gated_ffn(block, "mlp", self.config.count("intermediate_size"))
+
+    # The parts from which an architecture builds its attention and FFN.
+
+    def projections(self, block: Block, *qk_steps: Step, gated: bool = False) -> Iterator[Rule]:
+        """With `gated`, each head's query is followed by a gate of the same size."""
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        yield block.weight("attn_q", "self_attn.q_proj", (queries * (1 + gated), self.width), *qk_steps)
+        yield block.weight("attn_k", "self_attn.k_proj", (keys, self.width), *qk_steps)
+        yield block.weight("attn_v", "self_attn.v_proj", (keys, self.width))
+        yield block.weight("attn_output", "self_attn.o_proj", (self.width, queries))
+
+    def qkv_biases(self, block: Block, *qk_steps: Step, optional: bool = False) -> Iterator[Rule]:
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        yield block.bias("attn_q", "self_attn.q_proj", queries, *qk_steps, optional=optional)
+        yield block.bias("attn_k", "self_attn.k_proj", keys, *qk_steps, optional=optional)
+        yield block.bias("attn_v", "self_attn.v_proj", keys, optional=optional)
+
+    def qk_norms(self, block: Block, *query_steps: Step) -> Iterator[Rule]:
+        yield block.weight(
+            "attn_q_norm", "self_attn.q_norm", (self.head_size,), *self.norm_steps, *query_steps
+        )
+        yield block.weight("attn_k_norm", "self_attn.k_norm", (self.head_size,), *self.norm_steps)
+
+    def gated_ffn(self, block: Block, module: str, size: int, suffix: str = "") -> Iterator[Rule]:
+        yield block.weight(f"ffn_gate{suffix}", f"{module}.gate_proj", (size, self.width))
+        yield block.weight(f"ffn_up{suffix}", f"{module}.up_proj", (size, self.width))
+        yield block.weight(f"ffn_down{suffix}", f"{module}.down_proj", (self.width, size))
+
+    @property
+    def experts(self) -> int:
+        return self.config.count("num_local_experts" if "num_local_experts" in self.config else "num_experts")
+
+    def expert_hyperparameters(self) -> Hyperparameters:
+        used = self.config.count("num_experts_per_tok")
+        if used > self.experts:
+            raise self.config.invalid("num_experts_per_tok", f"at most the {self.experts} experts")
+        return {"expert_count": self.experts, "expert_used_count": used}
+
+    def routed_ffn(
+        self,
+        block: Block,
+        module: str,
+        size: int,
+        projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+    ) -> Iterator[AnyRule]:
+        yield block.weight("ffn_gate_inp", f"{module}.gate", (self.experts, self.width))
+        prefix = f"{block.source}.{module}.experts"
+        gate, up, down = (f"{prefix}.{{}}.{projection}.weight" for projection in projections)
+        inward, outward = (self.experts, size, self.width), (self.experts, self.width, size)
+        yield ExpertsRule(block.name("ffn_gate_exps.weight"), gate, inward, f"{prefix}.gate_up_proj", 0, 2)
+        yield ExpertsRule(block.name("ffn_up_exps.weight"), up, inward, f"{prefix}.gate_up_proj", 1, 2)
+        yield ExpertsRule(block.name("ffn_down_exps.weight"), down, outward, f"{prefix}.down_proj")
+
+    def full_attention_period(self, usual: int) -> int:
+        """GGUF describes a mix of layers only as "every n-th has full attention"."""
+        kinds = self.config.get("layer_types")
+        if kinds is None:
+            return usual
+        if isinstance(kinds, list) and len(kinds) == self.layers:
+            full = [layer for layer, kind in enumerate(kinds, start=1) if kind == "full_attention"]
+            period = full[0] if full else max(usual, self.layers + 1)
+            if full == list(range(period, self.layers + 1, period)):
+                return period
+        raise self.config.invalid("layer_types", "an entry per layer, with full_attention at even intervals")
+
+    def note_ignored_window(self) -> None:
+        if "sliding_window" in self.config and (window := self.config.count("sliding_window")) < self.context:
+            self.notes.append(
+                f"llama.cpp ignores this model's sliding window: results differ beyond {window} tokens"
+            )
