@@ -1,0 +1,13 @@
+"""The presets as a table."""
+
+from blockscale.cli.text import say_table
+from blockscale.pipeline.presets import PRESETS
+
+
+def show_presets() -> None:
+    rows: list[tuple[object, ...]] = [("number", "preset", "base type", "bits", "")]
+    for preset in PRESETS.values():
+        number = "" if preset.file_type is None else preset.file_type
+        base = (preset.base.label, f"{preset.base.bits_per_weight:.2f}") if preset.base else ("", "")
+        rows.append((number, preset.name, *base, "only with --pure" if preset.needs_pure else ""))
+    say_table(rows, right={0, 3})

@@ -1,0 +1,79 @@
+"""A run as a person sees it on stderr: notes and warnings first, then a bar if that is a terminal."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from blockscale.cli.text import say, warn
+from blockscale.pipeline.observer import Observer
+from blockscale.pipeline.plan import Plan
+from blockscale.simd.cache import on_compile
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+
+class TerminalObserver(Observer):
+    def __init__(self) -> None:
+        self.warnings_shown = 0
+        self._bar: Progress | None = None
+        self._told_of_compiling = False
+
+    def planned(self, plan: Plan) -> None:
+        for note in plan.notes:
+            say(f"note: {note}", err=True)
+        for warning in plan.warnings:
+            warn(warning)
+        self.warnings_shown = len(plan.warnings)
+
+    def started(self, stage: str, done: int, total: int) -> None:
+        self.close()
+        if done:
+            say(f"note: resuming an interrupted run at {done / total:.0%}", err=True)
+        if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+            self._bar = _new_bar()
+            self._task = self._bar.add_task(stage, total=total, completed=done)
+            self._bar.start()
+
+    def advanced(self, weights: int) -> None:
+        if self._bar:
+            self._bar.advance(self._task, weights)
+
+    def compiling(self, _label: str) -> None:
+        if self._bar and not self._told_of_compiling:
+            self._told_of_compiling = True
+            self._bar.console.print("Compiling kernels for this CPU; later runs reuse them.", highlight=False)
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None
+
+
+@contextmanager
+def shown_progress() -> Iterator[TerminalObserver]:
+    observer = TerminalObserver()
+    try:
+        with on_compile(observer.compiling):
+            yield observer
+    finally:
+        observer.close()
+
+
+def _new_bar() -> "Progress":
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
+
+    return Progress(
+        "{task.description}",
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeRemainingColumn(compact=True),
+        "left",
+        console=Console(stderr=True),
+        transient=True,
+        refresh_per_second=4,
+        redirect_stdout=False,
+    )

@@ -1,0 +1,80 @@
+"""blockscale quantize"""
+
+from typing import Any
+
+import click
+
+
+def _list_presets(context: click.Context, _parameter: click.Parameter, wanted: bool) -> None:
+    if wanted:
+        from blockscale.cli.preset_list import show_presets
+
+        show_presets()
+        context.exit()
+
+
+@click.command("quantize")
+@click.argument("source")
+@click.option("-o", "--output", metavar="PATH", help="A file or a folder.  [default: NAME-PRESET.gguf here]")
+@click.option(
+    "-t",
+    "--type",
+    "preset",
+    metavar="PRESET",
+    default="Q4_0_ROCMFP4",
+    show_default=True,
+    help="A preset's name or number. BF16 only converts.",
+)
+@click.option(
+    "--list-presets",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_list_presets,
+    help="List them.",
+)
+@click.option("--pure", is_flag=True, help="Use the preset's base type for every matrix.")
+@click.option("--imatrix", metavar="FILE", help="Weight the errors by an importance matrix (GGUF or .dat).")
+@click.option(
+    "--tensor-type",
+    metavar="REGEX=TYPE",
+    multiple=True,
+    help="Set matching tensors' type. The first match wins.",
+)
+@click.option("--tensor-type-file", metavar="FILE", help="More REGEX=TYPE items, separated by white space.")
+@click.option("--token-embedding-type", metavar="TYPE", help="Set the embedding's type.")
+@click.option("--output-tensor-type", metavar="TYPE", help="Set the type of the head, tied or not.")
+@click.option("--allow-requantize", is_flag=True, help="Accept a GGUF that is already quantized.")
+@click.option(
+    "--ids",
+    type=click.Choice(["rocmfpx", "turboquant"]),
+    default="rocmfpx",
+    show_default=True,
+    help="Whose tensor type ids to write.",
+)
+@click.option("--split-max-size", metavar="SIZE", help="Write shards of at most this size, such as 45GB.")
+@click.option("--revision", metavar="REV", help="A branch, tag or commit of a hub repository.")
+@click.option(
+    "--mtp",
+    type=click.Choice(["keep", "drop", "only"]),
+    default="keep",
+    show_default=True,
+    help="What to do with a multi-token prediction head.",
+)
+@click.option("--tokenizer-pre", metavar="NAME", help="llama.cpp's name for the tokenizer's splitting rules.")
+@click.option("--threads", type=int, metavar="N", help="[default: every available core]")
+@click.option("--dry-run", is_flag=True, help="Show each tensor's type and size, and write nothing.")
+@click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+@click.option("--force", is_flag=True, help="Replace the output if it exists.")
+def command(as_json: bool, **options: Any) -> None:
+    """Quantize SOURCE: a hub id, a checkpoint folder, a GGUF file or ORG/REPO/FILE.gguf.
+
+    The output appears only when it is complete. Repeat an interrupted command to resume it.
+    """
+    from blockscale.cli.progress import shown_progress
+    from blockscale.cli.summary import show_result
+    from blockscale.pipeline.quantize import quantize_model
+
+    with shown_progress() as observer:
+        result = quantize_model(**options, observer=observer)
+    show_result(result, observer.warnings_shown, as_json)

@@ -1,0 +1,27 @@
+"""What must be unchanged for a run to resume from another's work."""
+
+import hashlib
+from pathlib import Path
+
+import blockscale
+from blockscale.pipeline.job import Job
+
+
+def fingerprint(job: Job) -> bytes:
+    digest = hashlib.sha256(blockscale.__version__.encode())
+    # An install from git changes its code without changing its version.
+    for module in sorted(Path(blockscale.__file__).parent.rglob("*.py")):
+        digest.update(module.read_bytes())
+    # Hashing the inputs would take as long as the job. No write to a file leaves its ctime as it was.
+    for path in job.inputs:
+        status = path.stat()
+        digest.update(repr((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+    for shard in job.plan.shards:
+        digest.update(shard.header)
+    for tensor in job.plan.tensors:
+        origin = getattr(job.sources.get(tensor.name), "offset", None)  # pruning renames a GGUF's tensors
+        digest.update(repr((tensor.source.name, origin, tensor.search, tensor.scale)).encode())
+    for name, vectors in job.importance.items():
+        digest.update(ascii(name).encode())
+        digest.update(vectors.tobytes())
+    return digest.digest()

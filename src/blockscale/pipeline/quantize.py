@@ -1,0 +1,119 @@
+"""The main job: a hub id, a checkpoint folder or a GGUF in, and a quantized GGUF out."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from blockscale.errors import BlockscaleError
+from blockscale.files.dialects import dialect_named
+from blockscale.files.gguf_reader import read_gguf
+from blockscale.files.hub import resolve_source
+from blockscale.files.model import Model, Value, ValueType
+from blockscale.files.output import check_destination
+from blockscale.pipeline.importance import load_importance
+from blockscale.pipeline.job import Destination, quantizing_job
+from blockscale.pipeline.layers import select_mtp
+from blockscale.pipeline.observer import Observer
+from blockscale.pipeline.presets import Preset, find_preset
+from blockscale.pipeline.recipe import Recipe, optional_format, parse_overrides, parse_size, read_overrides
+from blockscale.pipeline.result import Result
+from blockscale.pipeline.run import local_executor, run_job
+
+_MTP_MODES = ("keep", "drop", "only")
+_SOURCE_SUFFIXES = re.compile(
+    r"([-._](b?f16|f32|fp16|fp32))?(-[0-9]{5}-of-[0-9]{5})?(\.gguf)?$", re.IGNORECASE
+)
+
+
+def quantize_model(
+    source: str | Path,
+    output: str | Path | None = None,
+    preset: str | int = "Q4_0_ROCMFP4",
+    *,
+    pure: bool = False,
+    imatrix: str | Path | None = None,
+    tensor_type: str | Sequence[str] | Mapping[str, str] = (),
+    tensor_type_file: str | Path | None = None,
+    token_embedding_type: str | None = None,
+    output_tensor_type: str | None = None,
+    allow_requantize: bool = False,
+    ids: str = "rocmfpx",
+    split_max_size: str | int | None = None,
+    revision: str | None = None,
+    mtp: str = "keep",
+    tokenizer_pre: str | None = None,
+    threads: int | None = None,
+    dry_run: bool = False,
+    force: bool = False,
+    observer: Observer | None = None,
+) -> Result:
+    """Quantize `source` and write it as a GGUF. Each keyword is the flag of `blockscale quantize`.
+
+    `output` is a file or a folder; by default the file is NAME-PRESET.gguf in the current folder.
+    `tensor_type` holds "REGEX=TYPE" items, or maps REGEX to TYPE. Nothing is printed: notes and
+    warnings are in the result, and an `observer` hears of them, and of progress, as the run goes.
+    Bad input raises BlockscaleError.
+    """
+    recipe = Recipe(
+        preset=find_preset(preset, pure),
+        pure=pure,
+        overrides=parse_overrides(tensor_type)
+        + (read_overrides(tensor_type_file) if tensor_type_file else ()),
+        token_embedding_type=optional_format(token_embedding_type),
+        output_tensor_type=optional_format(output_tensor_type),
+        allow_requantize=allow_requantize,
+    )
+    if mtp not in _MTP_MODES:
+        raise BlockscaleError(f"unknown --mtp {mtp!r}; choose one of {', '.join(_MTP_MODES)}")
+    dialect = dialect_named(ids)
+    if recipe.preset.base:
+        dialect.tensor_id(recipe.preset.base, f"the preset {recipe.preset.name}")
+    limit = None if split_max_size is None else parse_size(split_max_size)
+    destination = Destination(_output_path(source, output, recipe.preset, mtp), ids, limit)
+    executor = local_executor(threads)
+    if not dry_run:
+        # Shards have other names, which only the plan will tell.
+        check_destination(destination.path, force=force or limit is not None, inputs=[Path(source)])
+    importance = None if imatrix is None else load_importance(imatrix)
+
+    model = _open_model(source, revision, mtp, tokenizer_pre)
+    job = quantizing_job(model, recipe, destination, importance)
+    if tensor_type_file:
+        job = replace(job, inputs=[*job.inputs, Path(tensor_type_file)])
+    return run_job(job, executor, force=force, dry_run=dry_run, observer=observer)
+
+
+def _source_name(source: str | Path) -> str:
+    return Path(os.path.normpath(Path(source).absolute())).name
+
+
+def _output_path(source: str | Path, output: str | Path | None, preset: Preset, mtp: str) -> Path:
+    if output is not None and not (os.fspath(output).endswith(os.sep) or os.path.isdir(output)):  # noqa: PTH112
+        return Path(output)
+    stem = _SOURCE_SUFFIXES.sub("", _source_name(source), count=1) or "model"
+    return Path(output or "") / f"{stem}{'-MTP' if mtp == 'only' else ''}-{preset.name}.gguf"
+
+
+def _open_model(source: str | Path, revision: str | None, mtp: str, tokenizer_pre: str | None) -> Model:
+    path = resolve_source(source, revision)
+    if path.is_dir():
+        return _convert(path, _source_name(source), mtp, tokenizer_pre)
+    model = select_mtp(read_gguf(path), mtp)
+    if tokenizer_pre is not None:
+        model.metadata["tokenizer.ggml.pre"] = Value(ValueType.STRING, tokenizer_pre)
+    return model
+
+
+def _convert(folder: Path, name: str, mtp: str, tokenizer_pre: str | None) -> Model:
+    from blockscale.models.convert import convert_checkpoint  # a GGUF source needs none of its imports
+
+    model = convert_checkpoint(folder, name=name, mtp=mtp, tokenizer_pre=tokenizer_pre)
+    kinds = {kind for tensor in model.tensors if (kind := getattr(tensor, "quantized_as", None))}
+    if kinds:
+        model.notes.append(
+            f"the checkpoint is already quantized ({', '.join(sorted(kinds))}); "
+            "its 16-bit original, if there is one, would give a better result"
+        )
+    return model

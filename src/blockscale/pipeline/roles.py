@@ -1,0 +1,88 @@
+"""What a tensor's name and shape say about it: whether it is quantized, and which rule routes it."""
+
+import re
+from enum import StrEnum
+
+from blockscale.files.model import LazyTensor
+from blockscale.formats import MXFP4, FloatFormat
+
+
+class Role(StrEnum):
+    OUTPUT = "output"
+    EMBEDDING = "embedding"
+    TIED = "tied"  # the embedding of a model with no output tensor, which is then its head too
+    Q = "q"
+    K = "k"
+    V = "v"
+    ATTENTION_OUTPUT = "o"
+    UP = "up"
+    GATE = "gate"
+    DOWN = "down"
+    MTP_PROJECTION = "mtp"
+    OTHER = "other"
+
+
+FEED_FORWARD = (Role.UP, Role.GATE, Role.DOWN)
+HEADS = (Role.OUTPUT, Role.TIED)
+TABLES = (Role.EMBEDDING, *HEADS)
+
+# The first that matches decides.
+_ROLE_PATTERNS = {
+    Role.OUTPUT: re.compile(r"^output\.weight$|nextn\.shared_head_head"),
+    Role.EMBEDDING: re.compile(r"^(per_layer_)?token_embd\.weight$|nextn\.embed_tokens"),
+    Role.V: re.compile(r"attn_(qkv|kv_b|v)\.weight"),
+    Role.K: re.compile(r"attn_k\.weight"),
+    Role.Q: re.compile(r"attn_q\.weight"),
+    Role.ATTENTION_OUTPUT: re.compile(r"attn_output\.weight"),
+    Role.UP: re.compile(r"ffn_up"),
+    Role.GATE: re.compile(r"ffn_gate"),
+    Role.DOWN: re.compile(r"ffn_down"),
+    Role.MTP_PROJECTION: re.compile(r"^fc\.weight$|nextn\.(eh|e|h)_proj|mtp\.(pre|post)_projection"),
+}
+
+# Matrices that are small, or that llama.cpp uses in operations which take floats alone.
+_NEVER_QUANTIZED = re.compile(
+    r"""
+      _norm\.weight | ffn_gate_inp\.weight | ffn_gate_tid2eid\.weight
+    | ssm_conv1d | shortconv\.conv\.weight | altup | laurel | per_layer_model_proj | attn_rel_b\.weight
+    | \.position_embd | ^position_embd\.weight$ | ^token_types\.weight$
+    | sam\.(pos_embd|neck\.|net_) | \.rel_pos | \.patch_(embd|merger)
+    | time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\.weight
+    """,
+    re.VERBOSE,
+)
+
+BLOCK_PREFIX = re.compile(r"blk\.([0-9]{1,9})\.")
+
+
+def role_of(name: str) -> Role:
+    return next((role for role, pattern in _ROLE_PATTERNS.items() if pattern.search(name)), Role.OTHER)
+
+
+def block_of(name: str) -> int | None:
+    match = BLOCK_PREFIX.match(name)
+    return int(match[1]) if match else None
+
+
+def file_order(name: str) -> tuple[int, str]:
+    """llama-quantize's sort key: tensors outside the blocks, then block by block."""
+    block = block_of(name)
+    return -1 if block is None else block, name
+
+
+def stored_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Without the leading 1s, which llama.cpp neither counts nor writes."""
+    while len(shape) > 1 and shape[0] == 1:
+        shape = shape[1:]
+    return shape
+
+
+def is_eligible(tensor: LazyTensor, architecture: str) -> bool:
+    holds_weights = isinstance(tensor.format, FloatFormat) or tensor.format.block_size > 1
+    return (
+        holds_weights
+        and len(stored_shape(tensor.shape)) >= 2
+        and tensor.name.endswith("weight")
+        and not _NEVER_QUANTIZED.search(tensor.name)
+        and not (architecture == "deepseek4" and tensor.format == MXFP4)  # trained in that type
+    )
