@@ -46,9 +46,10 @@ class Fp4Format(BlockFormat):
     def encode_blocks(self, x: np.ndarray, importance: np.ndarray | None, search: bool) -> np.ndarray:
         w = np.ones_like(x) if importance is None else row_weights(x, importance)
         x, w = x.reshape(-1, self.group_size), w.reshape(-1, self.group_size)
-        scales = self.plain_scales(np.fmax(np.fmax.reduce(np.abs(x), axis=1, keepdims=True), F(0)))
+        largest = np.fmax(np.fmax.reduce(np.abs(x), axis=1, keepdims=True), F(0))
+        scales = self.plain_scales(largest)
         if search:
-            scales = self.search_scales(x, w, scales)
+            scales = np.where(largest > 0, self.search_scales(np.abs(x), w, scales), 0)
         return self.from_codes(self.choose_codes(x, scales).reshape(-1, self.block_size), scales)
 
     def choose_codes(self, x: np.ndarray, scales: np.ndarray) -> np.ndarray:
@@ -67,16 +68,20 @@ class Fp4Format(BlockFormat):
         subnormal = np.minimum((ideal * F(512) + F(0.5)).astype(np.int32), 7)
         return np.where(ideal < 2.0**-6, subnormal, np.where(nearest >= 120, self.last_scale, nearest))
 
-    def search_scales(self, x: np.ndarray, w: np.ndarray, start: np.ndarray) -> np.ndarray:
+    def search_scales(self, magnitudes: np.ndarray, w: np.ndarray, start: np.ndarray) -> np.ndarray:
         """The byte of least weighted error near `start`. Ties keep `start`, then go to the lowest."""
+        levels = np.array(LEVELS[:8], F)
 
         def error_of(scales: np.ndarray) -> np.ndarray:
-            miss = np.array(LEVELS, F)[self.choose_codes(x, scales)] * self.scale_values[scales] - x
+            scale = self.scale_values[scales]
+            nearest = np.searchsorted((levels[:-1] + levels[1:]) / 2, magnitudes * (F(1) / scale))
+            miss = levels[nearest] * scale - magnitudes
             return total(w * miss * miss)
 
-        best, least = start, error_of(start)
+        best = np.maximum(start, 1)
+        least = error_of(best)
         for step in range(-self.search_below, self.search_above + 1):
-            scales = (start + step).clip(0, self.last_scale)
+            scales = (start + step).clip(1, self.last_scale)
             error = error_of(scales)
             best, least = np.where(error < least, scales, best), np.where(error < least, error, least)
         return best

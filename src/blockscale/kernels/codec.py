@@ -1,0 +1,87 @@
+"""Encode and decode rows with the compiled kernels. Each call uses one thread and releases the GIL."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from blockscale.errors import BlockscaleError
+from blockscale.formats import FLOAT_FORMATS, BlockFormat, FloatFormat, Format
+from blockscale.simd.cache import load_kernel
+
+_KINDS = {fmt.dtype: kind for kind, fmt in enumerate(FLOAT_FORMATS)}
+
+
+class Encoded(NamedTuple):
+    data: np.ndarray  # uint8 [rows, row bytes]; shares the input's memory if the type is unchanged
+    error: float  # sum of squared errors
+    energy: float  # sum of squares; not finite after a NaN, an Inf or a value over 1e19
+
+
+def encode_rows(
+    x: np.ndarray,
+    fmt: Format,
+    *,
+    importance: np.ndarray | None = None,
+    search: bool = False,
+    divisor: float = 1.0,
+    out: np.ndarray | None = None,
+) -> Encoded:
+    """Encode `x / divisor`, for a matrix of float32, float16 or bfloat16. `out` must be contiguous."""
+    x, kind = np.ascontiguousarray(x), _KINDS[x.dtype]
+    rows, columns = x.shape
+    if out is None:
+        unchanged = fmt == FLOAT_FORMATS[kind] and divisor == 1
+        out = x.view(np.uint8) if unchanged else np.empty((rows, fmt.row_bytes(columns)), np.uint8)
+    elif fmt == FLOAT_FORMATS[kind]:
+        out[...] = x.view(np.uint8)
+    sums = np.zeros(2)
+    if isinstance(fmt, FloatFormat):
+        if divisor != 1:
+            return encode_rows(x.astype(np.float32) / np.float32(divisor), fmt, out=out)
+        kernel = load_kernel("kernels.codecs.floats:converter", FLOAT_FORMATS[kind], fmt)
+        kernel(x.ctypes.data, x.size, out.ctypes.data, sums.ctypes.data)
+        return Encoded(out, *sums.tolist())
+
+    assert isinstance(fmt, BlockFormat), fmt
+    search = search and fmt.has_search
+    weights = None
+    if importance is not None and fmt.uses_importance(search):
+        weights = np.ascontiguousarray(importance, np.float32).reshape(columns)
+    else:  # blocks are then independent, and neighbours in memory can share a vector
+        rows, columns = x.size // fmt.block_size, fmt.block_size
+    kernel = load_kernel("kernels.codecs.encode:encoder", fmt, weights is not None, search)
+    weights_at = None if weights is None else weights.ctypes.data
+    kernel(x.ctypes.data, kind, rows, columns, divisor, weights_at, out.ctypes.data, sums.ctypes.data)
+    return Encoded(out, *sums.tolist())
+
+
+def decode_rows(data: np.ndarray, fmt: Format, *, out: np.ndarray | None = None) -> np.ndarray:
+    """Stored rows, as bytes or floats, to float32 [rows, columns]. `out` must be contiguous."""
+    data = np.ascontiguousarray(data).view(np.uint8)
+    if out is None:
+        out = np.empty((len(data), data.shape[1] // fmt.block_bytes * fmt.block_size), np.float32)
+    if isinstance(fmt, BlockFormat):
+        kernel = load_kernel("kernels.codecs.decode:decoder", fmt)
+        kernel(0, data.size // fmt.block_bytes, data.ctypes.data, out.ctypes.data)
+    else:
+        out[...] = data.view(fmt.dtype) if isinstance(fmt, FloatFormat) else _decode_with_gguf(data, fmt)
+    return out
+
+
+def _decode_with_gguf(data: np.ndarray, fmt: Format) -> np.ndarray:
+    import gguf
+
+    try:
+        with np.errstate(all="ignore"):
+            return gguf.dequantize(data, gguf.GGMLQuantizationType(fmt.ggml_id))
+    except NotImplementedError:
+        raise BlockscaleError(
+            f"cannot decode the type {fmt.label}; start from an F16 or BF16 model"
+        ) from None
+
+
+def largest_magnitude(x: np.ndarray) -> float:
+    """NaN or Inf if `x` holds one."""
+    x = np.ascontiguousarray(x)
+    kernel = load_kernel("kernels.codecs.floats:range_finder", FLOAT_FORMATS[_KINDS[x.dtype]])
+    return kernel(x.ctypes.data, x.size)

@@ -1,0 +1,42 @@
+"""What a family of formats supplies to the encoder, the decoder and the quantized matmul."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+from blockscale.formats import BlockFormat
+from blockscale.kernels.codecs.tile import Tile
+from blockscale.simd.vector import Ptr, Vec, compiled, sqrt
+
+
+class Steps(ABC):
+    """The decode step is `quad` and `scale`, which are traced. The encode step is `encoder`."""
+
+    fmt: Any
+    zero_point: int  # added to a level so that it is not negative
+    needs_row_variance = True  # when there is an importance vector
+    variance_skips_non_finite = False
+
+    @abstractmethod
+    def quad(self, tile: Tile, quad: int) -> Vec:
+        """Levels 4 * quad and the next three of each row, plus the zero point, in the bytes of a word."""
+
+    @abstractmethod
+    def scale(self, tile: Tile, group: int) -> tuple[Vec, Vec | None]:
+        """A group's scale, and its offset if the format has one."""
+
+    @abstractmethod
+    def encoder(self, weighted: bool, search: bool) -> Callable[..., None]:
+        """Compiled `encode(x, importance, row_variance, tile)`, for the block's vectors `x`."""
+
+
+def steps_for(fmt: BlockFormat) -> Steps:
+    return import_module(f"blockscale.kernels.codecs.{fmt.kernels}").FamilySteps(fmt)
+
+
+@compiled
+def weigh(x: Ptr, importance: Ptr, variance: Vec, count: int, w: Ptr) -> None:
+    """formats.arithmetic.row_weights."""
+    for i in range(count):
+        w[i] = importance[i] * sqrt(variance + x[i] * x[i])

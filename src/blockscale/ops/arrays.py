@@ -1,0 +1,81 @@
+"""The one place that knows NumPy arrays from torch tensors. torch is never imported here first."""
+
+import sys
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+Array = Any  # a NumPy array or a torch tensor
+DTypeLike = Any  # a NumPy or torch dtype, or its name
+
+# Types that torch will not hand to NumPy, with an integer type of the same size to carry them.
+_CARRIERS = {"bfloat16": "int16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8", "float8_e8m0fnu": "uint8"}
+_ML_DTYPES = {np.dtype(getattr(ml_dtypes, name)): name for name in _CARRIERS}
+
+
+def is_tensor(x: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.Tensor)
+
+
+def as_dtype(dtype: DTypeLike) -> np.dtype:
+    if type(dtype).__module__ == "torch":
+        return np.dtype(str(dtype).removeprefix("torch."))
+    return np.dtype(dtype)
+
+
+def as_array(x: Array, name: str = "x") -> np.ndarray:
+    """`x` for reading: a view where possible, in native byte order, with strides of whole elements."""
+    array = _view(x, name)
+    if not (array.dtype.isnative and array.flags.aligned):
+        return array.astype(array.dtype.newbyteorder("="))
+    return array
+
+
+def as_output(out: Array, name: str = "out") -> np.ndarray:
+    """A view through which `out` is written."""
+    if not is_tensor(out) and not isinstance(out, np.ndarray):
+        raise TypeError(f"{name} must be a NumPy array or a torch tensor, not {type(out).__name__}")
+    array = _view(out, name)
+    if not array.flags.writeable:
+        raise ValueError(f"{name} is read-only; pass a writable array")
+    if array.size and any(
+        stride == 0 and size > 1 for stride, size in zip(array.strides, array.shape, strict=True)
+    ):
+        raise ValueError(f"{name} is broadcast, so its elements share memory; pass an array of its own")
+    if is_tensor(out):
+        sys.modules["torch"].autograd.graph.increment_version(out)
+    return array
+
+
+def same_kind(result: np.ndarray, model: Array) -> Array:
+    """`result` as a torch tensor if `model` is one, sharing its memory."""
+    if not is_tensor(model):
+        return result
+    torch = sys.modules["torch"]
+    if name := _ML_DTYPES.get(result.dtype):
+        return torch.from_numpy(result.view(_CARRIERS[name])).view(getattr(torch, name))
+    return torch.from_numpy(result)
+
+
+def _view(x: Array, name: str) -> np.ndarray:
+    if type(x) is np.ndarray:
+        return x
+    if not is_tensor(x):
+        if isinstance(x, np.ma.MaskedArray):
+            raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled(...)")
+        return np.asarray(x)
+    torch = sys.modules["torch"]
+    if x.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError(
+            f"{name} needs a gradient, and this function has no autograd; pass {name}.detach()"
+        )
+    if not x.is_cpu:
+        raise RuntimeError(
+            f"{name} is on {x.device}, and this function has no kernel there; pass {name}.cpu()"
+        )
+    x, type_name = x.detach().resolve_neg(), str(x.dtype).removeprefix("torch.")
+    if type_name in _CARRIERS:
+        return x.view(getattr(torch, _CARRIERS[type_name])).numpy().view(type_name)
+    return x.numpy()

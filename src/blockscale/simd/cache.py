@@ -1,0 +1,126 @@
+"""Compiled kernels, kept in memory and on disk.
+
+The disk holds finished machine code, so a warm start loads it without importing Numba. That is why
+a kernel is asked for by its builder's name, not by the function itself.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import re
+import tempfile
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from importlib import import_module
+from pathlib import Path
+
+import llvmlite
+
+from blockscale.simd.isa import Isa, active_isa
+from blockscale.simd.loader import Kernel, MachineCode
+
+_PACKAGE = Path(__file__).parent.parent
+_KERNELS_IN_MEMORY = 512
+_KERNELS_ON_DISK = 4096
+
+_building = threading.RLock()
+_listeners: list[Callable[[str], None]] = []
+
+
+def load_kernel(builder: str, *constants: Hashable, isa: Isa | None = None) -> Kernel:
+    """The kernel that `builder(*constants)` returns, compiled for `isa` or the active path.
+
+    `builder` is "module:function" under blockscale. A constant's repr must say all that it holds.
+    """
+    with _building:
+        return _load(builder, constants, isa or active_isa())
+
+
+@contextlib.contextmanager
+def on_compile(listener: Callable[[str], None]) -> Iterator[None]:
+    """Call `listener` with a short label before each compilation, from the thread that compiles."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("BLOCKSCALE_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "blockscale"  # noqa: PTH111
+
+
+def write_quietly(path: Path, content: bytes) -> None:
+    """Replace a cache file in one step. A cache that cannot be written is only slower."""
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            draft = Path(scratch) / path.name
+            draft.write_bytes(content)
+            draft.replace(path)
+
+
+@functools.lru_cache(maxsize=_KERNELS_IN_MEMORY)
+def _load(builder: str, constants: tuple[Hashable, ...], isa: Isa) -> Kernel:
+    module, function = builder.split(":")
+    identity = (builder, constants, isa, llvmlite.__version__, _source_digest(module))
+    path = cache_folder() / "kernels" / hashlib.sha256(repr(identity).encode()).hexdigest()[:40]
+    code = _read(path)
+    if code is None:
+        label = " ".join([function, *(constant.name for constant in constants if hasattr(constant, "name"))])
+        for listener in list(_listeners):
+            listener(label.replace("_", " ", function.count("_")))
+        from blockscale.simd.compiler import compile_kernel
+
+        build = getattr(import_module(f"blockscale.{module}"), function)
+        code = compile_kernel(lambda: build(*constants), isa, label)
+        body = code.signature.encode() + b"\n" + code.image
+        write_quietly(path, hashlib.sha256(body).digest() + body)
+        _evict(path.parent)
+    return Kernel(code, isa)
+
+
+def _read(path: Path) -> MachineCode | None:
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    checksum, body = content[:32], content[32:]
+    if hashlib.sha256(body).digest() != checksum:
+        return None
+    signature, _, image = body.partition(b"\n")
+    return MachineCode(signature.decode(), image)
+
+
+def _evict(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        entries = list(folder.iterdir())
+        if len(entries) > _KERNELS_ON_DISK:
+            for entry in sorted(entries, key=lambda entry: entry.stat().st_mtime)[: len(entries) // 2]:
+                entry.unlink()
+
+
+@functools.cache
+def _source_digest(module: str) -> str:
+    """A hash of all that a builder can reach: simd, formats, and the parts of kernels that it names."""
+    digest = hashlib.sha256()
+    pending = ["simd", "formats", *re.findall(r"^kernels\.\w+", module)]
+    for name in pending:  # grows as it goes
+        place = _PACKAGE / name.replace(".", "/")
+        for path in sorted(place.rglob("*.py")) if place.is_dir() else [place.with_suffix(".py")]:
+            source = path.read_bytes()
+            digest.update(source)
+            named = re.findall(rb"^\s*from blockscale\.(kernels\.\w+)", source, re.MULTILINE)
+            pending += sorted({found.decode() for found in named} - set(pending))
+    return digest.hexdigest()
+
+
+def _reset_after_fork() -> None:
+    global _building
+    _building = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_reset_after_fork)

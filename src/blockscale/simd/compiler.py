@@ -1,0 +1,94 @@
+"""From a kernel's Python source to an object file, for any instruction set."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+from numba.core import types
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+
+from blockscale.simd.bridge import PtrType, lower_function
+from blockscale.simd.isa import Isa, target_machine
+from blockscale.simd.loader import ENTRY, RANGE_ENTRY, MachineCode
+from blockscale.simd.values import U8, Ptr, building
+
+# A kernel's annotations are its signature. A Ptr arrives as the address of bytes.
+_PARAMETERS = {Ptr: ("P", PtrType(U8, 0)), int: ("q", types.int64), float: ("d", types.float64)}
+_RESULTS = {types.none: "-", types.int64: "q", types.float64: "d"}
+
+# Called with the instruction set already chosen; returns the kernel's Python function.
+Builder = Callable[[], Callable[..., Any]]
+
+
+def compile_kernel(build: Builder, isa: Isa, label: str = "kernel") -> MachineCode:
+    """BLOCKSCALE_DUMP_DIR names a folder that gets the assembly too."""
+    signature, module = optimized_module(build, isa)
+    machine = target_machine(isa)
+    if folder := os.environ.get("BLOCKSCALE_DUMP_DIR"):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        name = re.sub(r"\W+", "-", f"{label} {isa.name}")
+        (Path(folder) / f"{name}.s").write_text(machine.emit_assembly(module.clone()))
+    return MachineCode(signature, machine.emit_object(module))
+
+
+@global_compiler_lock
+def optimized_module(build: Builder, isa: Isa) -> tuple[str, llvm.ModuleRef]:
+    """The kernel's signature, and a module that exports its entry points alone."""
+    building.isa = isa
+    function = build()
+    annotations = [kind for name, kind in function.__annotations__.items() if name != "return"]
+    letters, arguments = zip(*(_PARAMETERS[kind] for kind in annotations), strict=True)
+    lowered = lower_function(function, isa, arguments)
+    signature = _RESULTS[types.unliteral(lowered.signature.return_type)] + "".join(letters)
+
+    machine = target_machine(isa)
+    module = llvm.parse_assembly(str(_entry_points(lowered, takes_range=letters[:2] == ("q", "q"))))
+    module.triple, module.data_layout = isa.triple, str(machine.target_data)
+    for text in lowered.library.modules:
+        part = llvm.parse_assembly(text)
+        part.triple, part.data_layout = module.triple, module.data_layout
+        module.link_in(part)
+    for symbol in (*module.functions, *module.global_variables):
+        if not symbol.is_declaration and symbol.name not in (ENTRY, RANGE_ENTRY):
+            symbol.linkage = "internal"
+    module.verify()
+
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    # Kernels are vectorised and unrolled by hand, so these passes would only add compile time.
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return signature, module
+
+
+def _entry_points(lowered: Any, takes_range: bool) -> ir.Module:
+    context, module = cpu_target.target_context, ir.Module()
+    arguments = [context.get_value_type(argument) for argument in lowered.signature.args]
+    returns = lowered.signature.return_type != types.none
+    result = context.get_value_type(lowered.signature.return_type) if returns else ir.VoidType()
+
+    entry = ir.Function(module, ir.FunctionType(result, arguments), ENTRY)
+    entry.attributes.add("noinline")
+    builder = ir.IRBuilder(entry.append_basic_block())
+    _, value = context.call_internal_no_propagate(builder, lowered.fndesc, lowered.signature, entry.args)
+    builder.ret(value) if returns else builder.ret_void()
+
+    if takes_range:
+        word = ir.IntType(64)
+        on_range = ir.Function(
+            module, ir.FunctionType(ir.VoidType(), [word, word, word.as_pointer()]), RANGE_ENTRY
+        )
+        builder = ir.IRBuilder(on_range.append_basic_block())
+        start, stop, packed = on_range.args
+        rest = [
+            builder.load(builder.bitcast(builder.gep(packed, [word(index)]), argument.as_pointer()))
+            for index, argument in enumerate(arguments[2:])
+        ]
+        builder.call(entry, [start, stop, *rest])
+        builder.ret_void()
+    return module

@@ -1,0 +1,115 @@
+"""The compiled half of the thread pool: posting a job, and claiming its chunks.
+
+A job is a kernel's range entry, its packed arguments and a number of items. The board holds one job at
+a time. A thread claims a chunk by lowering UNCLAIMED, and only then reads the job, which cannot be
+replaced until that chunk is finished.
+"""
+
+from collections.abc import Callable
+
+from llvmlite import ir
+
+from blockscale.simd.arithmetic import minimum
+from blockscale.simd.bridge import compiled, traced
+from blockscale.simd.memory import address, pointer
+from blockscale.simd.values import BOOL, I64, Operand, Ptr, Vec, building, call_llvm, coerce
+
+# Words of the board. The two counters have cache lines of their own.
+FUNCTION, ARGUMENTS, ITEMS, CHUNK, HELPERS = range(5)
+UNCLAIMED, UNFINISHED = 16, 32
+
+_SPINS = 10_000  # a few tenths of a millisecond, which spans the Python between two calls
+
+
+def _word(p: Ptr) -> ir.Value:
+    return building.builder.bitcast(p.value, I64.llvm.as_pointer())
+
+
+@traced
+def _acquire(p: Ptr) -> Vec:
+    return Vec(I64, 0, building.builder.load_atomic(_word(p), "acquire", 8))
+
+
+@traced
+def _add(p: Ptr, amount: Operand) -> None:
+    building.builder.atomic_rmw("add", _word(p), coerce(amount, I64, 0).value, "acq_rel")
+
+
+@traced
+def _try_lowering(p: Ptr, seen: Vec) -> Vec:
+    result = building.builder.cmpxchg(_word(p), seen.value, (seen - 1).value, "acq_rel", "acquire")
+    return Vec(BOOL, 0, building.builder.extract_value(result, 1))
+
+
+@traced
+def _pause() -> None:
+    if building.isa.triple.startswith("x86_64"):
+        call_llvm("llvm.x86.sse2.pause", ir.VoidType())
+    elif building.isa.is_arm:
+        call_llvm("llvm.aarch64.isb", ir.VoidType(), ir.IntType(32)(15))
+
+
+@traced
+def _yield_cpu() -> None:
+    call_llvm("sched_yield", ir.IntType(32))
+
+
+@traced
+def call_range_entry(function: Vec, start: Operand, stop: Operand, arguments: Vec) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [I64.llvm] * 3).as_pointer()
+    values = [coerce(operand, I64, 0).value for operand in (start, stop, arguments)]
+    building.builder.call(building.builder.inttoptr(function.value, kind), values)
+
+
+@compiled
+def _run_a_chunk(board: Ptr) -> bool:
+    """False if none was left."""
+    unclaimed = _acquire(board + UNCLAIMED)
+    if unclaimed == 0:
+        return False
+    if _try_lowering(board + UNCLAIMED, unclaimed):
+        items, chunk = board[ITEMS], board[CHUNK]
+        start = ((items + chunk - 1) // chunk - unclaimed) * chunk
+        call_range_entry(board[FUNCTION], start, minimum(start + chunk, items), board[ARGUMENTS])
+        _add(board + UNFINISHED, -1)
+    return True
+
+
+@compiled
+def run_job(board: Ptr, function: int, arguments: int, items: int, chunk: int) -> None:
+    chunks = (items + chunk - 1) // chunk
+    board[FUNCTION], board[ARGUMENTS], board[ITEMS], board[CHUNK] = function, arguments, items, chunk
+    _add(board + UNFINISHED, chunks)
+    _add(board + UNCLAIMED, chunks)
+    while _run_a_chunk(board):
+        pass
+    spins = 0
+    while _acquire(board + UNFINISHED) != 0:
+        spins += 1
+        if spins < _SPINS:
+            _pause()
+        else:  # a helper may be waiting for this very CPU
+            _yield_cpu()
+
+
+def poster() -> Callable[..., None]:
+    def post(memory: Ptr, helpers: int, function: int, arguments: Ptr, items: int, chunk: int) -> None:
+        board = pointer(memory, I64)
+        board[HELPERS] = helpers
+        run_job(board, function, address(arguments), items, chunk)
+
+    return post
+
+
+def helper() -> Callable[..., None]:
+    def help_until_idle(memory: Ptr, number: int) -> None:
+        board = pointer(memory, I64)
+        spins = 0
+        while spins < _SPINS:
+            if _acquire(board + UNCLAIMED) != 0 and number < board[HELPERS] and _run_a_chunk(board):
+                spins = 0
+            else:
+                spins += 1
+                _pause()
+
+    return help_until_idle

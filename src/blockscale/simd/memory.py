@@ -1,0 +1,137 @@
+"""Loads, stores and scratch space. Nothing needs to be aligned; fp16 and bf16 are float32 once loaded."""
+
+from llvmlite import ir
+
+from blockscale.simd.arithmetic import lane_numbers, minimum, native_lanes
+from blockscale.simd.bridge import traced
+from blockscale.simd.halves import narrow, widen
+from blockscale.simd.values import (
+    BF16,
+    F16,
+    F32,
+    I32,
+    I64,
+    U8,
+    U16,
+    Element,
+    Operand,
+    Ptr,
+    Vec,
+    building,
+    call_llvm,
+    cast,
+    coerce,
+    constant,
+    llvm_type,
+)
+
+_BYTES = ir.IntType(8).as_pointer()
+
+
+def _typed(p: Ptr, lanes: int) -> ir.Value:
+    return building.builder.bitcast(p.value, llvm_type(p.element, lanes).as_pointer())
+
+
+def _first(count: Operand, lanes: int) -> ir.Value:
+    return (lane_numbers(lanes) < minimum(count, lanes)).value
+
+
+def read(p: Ptr, lanes: int, count: Operand | None = None) -> Vec:
+    zeros = constant(0, U16 if p.element in (F16, BF16) else p.element, lanes)
+    if count is None:
+        v = zeros.like(building.builder.load(_typed(p, lanes), align=1))
+    else:
+        arguments = _typed(p, lanes), _first(count, lanes), zeros.value
+        v = zeros.like(call_llvm(f"llvm.masked.load.{zeros.suffix}.p0", zeros.value.type, *arguments))
+    return widen(v, p.element) if p.element in (F16, BF16) else v
+
+
+def _in_memory_form(value: Operand, element: Element, lanes: int) -> Vec:
+    computed = F32 if element in (F16, BF16) else element
+    v = coerce(cast(value, computed) if isinstance(value, Vec) else value, computed, lanes)
+    return v if computed == element else narrow(v, element)
+
+
+def write(p: Ptr, value: Operand, lanes: int, count: Operand | None = None) -> None:
+    v = _in_memory_form(value, p.element, lanes)
+    if count is None:
+        building.builder.store(v.value, _typed(p, lanes), align=1)
+    else:
+        call_llvm(
+            f"llvm.masked.store.{v.suffix}.p0", ir.VoidType(), v.value, _typed(p, lanes), _first(count, lanes)
+        )
+
+
+@traced
+def load(p: Ptr, lanes: int | None = None) -> Vec:
+    return read(p, lanes or native_lanes())
+
+
+@traced
+def load_first(p: Ptr, count: Operand, lanes: int | None = None) -> Vec:
+    """Only the first `count` lanes touch memory; the others are 0."""
+    return read(p, lanes or native_lanes(), count)
+
+
+@traced
+def store(p: Ptr, v: Vec) -> None:
+    """Converts to the pointer's type."""
+    write(p, v, v.lanes)
+
+
+@traced
+def store_first(p: Ptr, v: Vec, count: Operand) -> None:
+    write(p, v, v.lanes, count)
+
+
+@traced
+def store_past_cache(p: Ptr, v: Vec) -> None:
+    """A store to an address aligned to the vector's size. End a run of them with `fence`."""
+    v = _in_memory_form(v, p.element, v.lanes)
+    instruction = building.builder.store(v.value, _typed(p, v.lanes), align=v.lanes * v.element.bits // 8)
+    instruction.set_metadata("nontemporal", building.builder.module.add_metadata([constant(1, I32, 0).value]))
+
+
+@traced
+def fence() -> None:
+    if building.isa.triple.startswith("x86_64"):
+        call_llvm("llvm.x86.sse.sfence", ir.VoidType())
+    else:
+        building.builder.fence("seq_cst")
+
+
+@traced
+def prefetch(p: Ptr) -> None:
+    options = (constant(option, I32, 0).value for option in (0, 3, 1))  # read, keep, data
+    call_llvm("llvm.prefetch.p0", ir.VoidType(), p.value, *options)
+
+
+@traced
+def pointer(p: Ptr | Vec, element: Element) -> Ptr:
+    """A pointer or an integer address, as a pointer to scalars of `element`."""
+    return Ptr(element, 0, p.value if isinstance(p, Ptr) else building.builder.inttoptr(p.value, _BYTES))
+
+
+@traced
+def vectors(p: Ptr, element: Element = F32, lanes: int | None = None) -> Ptr:
+    """The same address, indexed in whole vectors."""
+    return Ptr(element, lanes or native_lanes(), p.value)
+
+
+@traced
+def address(p: Ptr) -> Vec:
+    return Vec(I64, 0, building.builder.ptrtoint(p.value, I64.llvm))
+
+
+@traced
+def stack(count: int, element: Element = F32, lanes: int | None = None) -> Ptr:
+    """Uninitialised room for `count` vectors (scalars if `lanes` is 0).
+
+    It becomes registers if only constants index it.
+    """
+    lanes = native_lanes() if lanes is None else lanes
+    builder = building.builder
+    with builder.goto_entry_block():
+        room = builder.alloca(ir.ArrayType(U8.llvm, count * max(lanes, 1) * element.bits // 8))
+        room.align = 64
+    return Ptr(element, lanes, builder.bitcast(room, _BYTES))

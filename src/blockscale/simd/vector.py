@@ -1,0 +1,65 @@
+"""All of the vector layer that a kernel imports. See bridge.py for the two kinds of kernel code."""
+
+from blockscale.simd.arithmetic import (
+    INFINITY,
+    ROUNDER,
+    any_lane,
+    bitcast,
+    clamp,
+    convert,
+    is_finite,
+    lane_numbers,
+    maximum,
+    minimum,
+    multiply_add,
+    native_lanes,
+    round_away,
+    splat,
+    sqrt,
+    where,
+)
+from blockscale.simd.bridge import compiled, traced
+from blockscale.simd.halves import narrow, round_to, widen
+from blockscale.simd.memory import (
+    address,
+    fence,
+    load,
+    load_first,
+    pointer,
+    prefetch,
+    stack,
+    store,
+    store_first,
+    store_past_cache,
+    vectors,
+)
+from blockscale.simd.shuffles import (
+    concatenate,
+    fold,
+    lane,
+    lanes_of,
+    lookup,
+    max_lane,
+    shuffle,
+    sum_lanes,
+    transpose,
+)
+from blockscale.simd.values import (
+    BF16,
+    ELEMENTS,
+    F16,
+    F32,
+    F64,
+    I8,
+    I16,
+    I32,
+    I64,
+    U8,
+    U16,
+    U32,
+    Element,
+    Ptr,
+    Vec,
+    building,
+    constant,
+)
