@@ -29,7 +29,7 @@ class RocmFormat(BlockFormat):
         return max(self.levels)
 
     def invalid_blocks(self, data: np.ndarray) -> np.ndarray:
-        return (self.blocks(data)["scales"] > LAST_SCALE).any(axis=1)
+        return self.blocks(data)["scales"].max(axis=1) > LAST_SCALE
 
     def split(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray, None]:
         packed = blocks["codes"]

@@ -35,7 +35,7 @@ class Kernel:
         self.range_arguments = struct.Struct(code.signature[3:])
         result, *arguments = (_C_TYPES[letter] for letter in code.signature)
         self.function: Any = ctypes.CFUNCTYPE(result, *arguments)(self.address)  # type: ignore[arg-type]
-        self.function.engine = self._engine  # the code lives as long as this pointer does
+        vars(self.function)["engine"] = self._engine  # the code lives as long as this pointer does
 
     def __call__(self, *arguments: int | float | None) -> Any:
         return self.function(*arguments)
