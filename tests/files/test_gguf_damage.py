@@ -197,5 +197,5 @@ def test_random_damage_is_harmless_or_refused(tmp_path, use, data, span, trials,
 def test_every_truncation_is_refused(tmp_path):
     last_padding = 24
     for size in range(len(SOUND) - last_padding):
-        with pytest.raises(BlockscaleError, match="cut short|not a GGUF"):
+        with pytest.raises(BlockscaleError, match=r"cut short|not a GGUF"):
             read_gguf(saved(tmp_path, SOUND[:size]))

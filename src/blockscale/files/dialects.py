@@ -17,11 +17,8 @@ class Dialect:
     # Its own general.file_type numbers, each with the presets that it labels. The first gives it its name.
     file_types: dict[int, tuple[int, ...]]
 
-    def has(self, fmt: Format) -> bool:
-        return fmt not in ROCM_FORMATS or fmt in self.tensor_ids
-
     def tensor_id(self, fmt: Format, tensor_name: str) -> int:
-        if not self.has(fmt):
+        if fmt in ROCM_FORMATS and fmt not in self.tensor_ids:
             raise BlockscaleError(
                 f"the {self.name} ids have no number for {fmt.label}, the type of {tensor_name}; "
                 f"use the {ROCMFPX.name} ids"

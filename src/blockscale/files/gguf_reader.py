@@ -20,7 +20,6 @@ class GgufTensor(LazyTensor):
 
     def __init__(self, stored: StoredTensor, header: Header, shard: int) -> None:
         super().__init__(stored.name, stored.shape, header.formats[stored.type_id])
-        self.type_id = stored.type_id  # as the file has it
         self.path = header.path
         self.shard = shard  # its index in Model.files
         self.offset = header.data_start + stored.offset
@@ -49,6 +48,10 @@ class GgufModel(Model):
 
     headers: list[Header]  # one per shard
     dialect: Dialect | None  # None if every type is a stock one
+
+    @property
+    def size(self) -> int:
+        return sum(header.status.st_size for header in self.headers)
 
 
 def read_gguf(path: Path) -> GgufModel:

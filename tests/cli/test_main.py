@@ -1,0 +1,114 @@
+"""What all commands share: start-up, exit statuses and safe text."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from peers import GOLDEN
+
+import blockscale
+from blockscale.cli import COMMANDS, main
+from blockscale.cli.text import format_size, printable
+
+
+def python(code, *args, **options):
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+    return subprocess.run([sys.executable, "-c", code, *map(str, args)], **options)
+
+
+def with_inspect_doing(statement, before=""):
+    """Run the real entry point, with `statement` in place of a command's work."""
+    code = f"""
+import os, signal, sys, click, blockscale.cli, blockscale.cli.inspect
+@click.command()
+def command():
+    try:
+        {statement}
+    finally:
+        print("tidied")
+blockscale.cli.inspect.command = command
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+{before}
+blockscale.cli.main(["inspect"])
+"""
+    return python(code)
+
+
+@pytest.mark.parametrize(
+    ("flag", "shown"), [("--help", "llama-quantize"), ("--version", blockscale.__version__)]
+)
+def test_help_and_version_import_nothing_heavy(flag, shown):
+    code = (
+        "import atexit, sys, blockscale.cli as cli; atexit.register(lambda: print(*sys.modules)); cli.main()"
+    )
+    result = python(code, flag, check=True)
+    *text, modules = result.stdout.splitlines()
+    assert shown in "\n".join(text)
+    commands = {f"blockscale.cli.{name.replace('-', '_')}" for name in COMMANDS}
+    assert not {"numpy", "rich", "numba", "gguf", *commands} & set(modules.split())
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_listed_command_has_help(name, capsys):
+    with pytest.raises(SystemExit):
+        main([name, "--help"])
+    assert "usage:" in "".join(capsys.readouterr()).lower()
+
+
+@pytest.mark.parametrize("args", [[], ["nonsense"], ["inspect"], ["inspect", "--nonsense"]])
+def test_wrong_usage_exits_with_2(args, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(args)
+    assert "Usage: blockscale" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_unwinds_and_is_reported_in_one_line(number):
+    result = with_inspect_doing(f"signal.raise_signal({number})")
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (128 + number, "tidied\n", 1)
+
+
+def test_nohup_is_respected():
+    ignore = "signal.signal(signal.SIGHUP, signal.SIG_IGN)"
+    assert with_inspect_doing("signal.raise_signal(signal.SIGHUP)", ignore).returncode == 0
+
+
+@pytest.mark.parametrize("statement", ["raise MemoryError", "os.stat('')", "raise OSError('a\\nb')"])
+def test_the_systems_errors_take_one_line(statement):
+    result = with_inspect_doing(statement)
+    assert (result.returncode, result.stderr[:7], result.stderr.count("\n")) == (1, "error: ", 1)
+
+
+def test_a_closed_pipe_ends_the_run_quietly():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "blockscale", "inspect", GOLDEN / "moe.gguf"]
+    result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (128 + signal.SIGPIPE, b"")
+
+
+def test_text_survives_a_terminal_that_lacks_its_characters():
+    code = r"from blockscale.cli.text import say; say('\xe9\u4e2d')"
+    result = python(code, text=False, env=os.environ | {"PYTHONIOENCODING": "latin-1"})
+    assert result.stdout == b"\xe9\\u4e2d\n"
+
+
+def test_printable_text_holds_no_controls():
+    assert printable("é 中\x1b[2J\r\n\x9b\u202e\udcff") == r"é 中\x1b[2J\r\n\x9b\u202e\xff"
+
+
+def test_sizes_are_decimal():
+    sizes = [0, 999, 1000, 999_999, 91_726_752, 45 * 10**9, 2 * 10**12]
+    assert list(map(format_size, sizes)) == [
+        "0 B",
+        "999 B",
+        "1.0 kB",
+        "1.0 MB",
+        "91.7 MB",
+        "45.0 GB",
+        "2.0 TB",
+    ]
