@@ -126,15 +126,11 @@ def require_checkpoint(source: str, names: Collection[str]) -> None:
     if has_weights:
         raise BlockscaleError(f"{source} has no {CONFIG}; put the model's own beside the weights")
     if pickles := [name for name in names if name.endswith(PICKLE_SUFFIXES) and name != "training_args.bin"]:
-        raise pickle_refusal(f"{source}/{pickles[0]}")
+        raise BlockscaleError(
+            f"{source} has only a pickled checkpoint ({pickles[0]}), and loading a pickle can run any code; "
+            "if you trust it, save it as safetensors with transformers' save_pretrained"
+        )
     raise BlockscaleError(f"{source} holds no model: expected {CONFIG} and .safetensors files, or a GGUF")
-
-
-def pickle_refusal(source: str) -> BlockscaleError:
-    return BlockscaleError(
-        f"{source} is a pickled checkpoint, and loading a pickle can run any code; "
-        "if you trust it, save it as safetensors with transformers' save_pretrained"
-    )
 
 
 def _safetensors_among(names: Collection[str]) -> list[str]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from blockscale.errors import BlockscaleError
+from blockscale.files.gguf_foreign import SNIFF_BYTES, foreign_kind
 
 # The largest tokenizer.json files are a sixth of this.
 MAX_TEXT_BYTES = 200_000_000
@@ -13,10 +14,9 @@ MAX_TEXT_BYTES = 200_000_000
 
 def refuse_placeholder(path: Path, head: bytes) -> None:
     """Recognise what a failed download leaves under a file's name."""
-    if head.startswith(b"version https://git-lfs"):
-        raise BlockscaleError(f"{path} is a git-lfs pointer, not the file itself; run `git lfs pull`")
-    if head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
-        raise BlockscaleError(f"{path} is an HTML page, not the file itself; download it again")
+    match foreign_kind(head):
+        case ("a git-lfs pointer" | "a web page" as kind, remedy):
+            raise BlockscaleError(f"{path} is {kind}, not the file itself; {remedy}")
 
 
 def read_bytes(path: Path) -> bytes:
@@ -26,7 +26,7 @@ def read_bytes(path: Path) -> bytes:
         data = path.read_bytes()
     except OSError as error:
         raise BlockscaleError(f"cannot read {path}: {error.strerror}") from error
-    refuse_placeholder(path, data[:100])
+    refuse_placeholder(path, data[:SNIFF_BYTES])
     return data
 
 

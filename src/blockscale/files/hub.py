@@ -52,10 +52,6 @@ def _local_source(path: Path) -> Path:
         return path
     if path.name in (CONFIG, INDEX) or path.suffix == ".safetensors":
         return path.parent
-    if path.suffix in checkpoint.PICKLE_SUFFIXES and os.access(path, os.R_OK):
-        with path.open("rb") as file:
-            if file.read(2).startswith((b"PK", b"\x80")):  # torch's zip archive, or a bare pickle
-                raise checkpoint.pickle_refusal(str(path))
     return path
 
 

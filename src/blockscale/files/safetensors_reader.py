@@ -14,6 +14,7 @@ import numpy as np
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.checkpoint_text import refuse_placeholder
+from blockscale.files.gguf_foreign import SNIFF_BYTES
 from blockscale.files.lazy_array import LazyArray
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -77,7 +78,7 @@ def read_safetensors(path: Path) -> dict[str, StoredArray]:
 def _read_header(path: Path) -> tuple[dict[str, Any], int, int]:
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
-        head = file.read(100)
+        head = file.read(SNIFF_BYTES)
         refuse_placeholder(path, head)
         length = int.from_bytes(head[:8], "little")
         if size > 8 and (length > MAX_HEADER_BYTES or head[8:9] != b"{"):

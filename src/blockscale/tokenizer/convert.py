@@ -112,12 +112,7 @@ def _token_list(
     tokens = [known.get(token_id) or Token.filler(token_id) for token_id in range(size)]
 
     # llama.cpp aborts on a repeated text. An added token is matched first, so that one keeps it.
-    owner = {
-        token.text: i
-        for group in (vocabulary.tokens, added)
-        for i, token in group.items()
-        if i < size and tokens[i] is token
-    }
+    owner = {known[i].text: i for i in (*vocabulary.tokens, *added) if i < size}
     return [token if owner.get(token.text, i) == i else Token.filler(i) for i, token in enumerate(tokens)]
 
 

@@ -10,7 +10,7 @@ from blockscale.models.mapping import AnyRule
 from blockscale.models.rope import llama3_divisors
 from blockscale.models.steps import Regroup
 
-DEFAULTS = {
+DEFAULTS: dict[str, dict[str, float]] = {
     "llama": {"max_position_embeddings": 2048},
     "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8},
     "mixtral": {

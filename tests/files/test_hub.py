@@ -1,0 +1,181 @@
+"""The real hub client against a stand-in hub on loopback."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from huggingface_hub import constants, hf_api
+
+from blockscale import BlockscaleError
+from blockscale.files.hub import resolve_source
+from blockscale.models.convert import check_config
+
+SHARDS = [f"BF16/m-0000{number}-of-00002.gguf" for number in (1, 2)]
+INDEX = json.dumps({"weight_map": {"a": "model-00001-of-00001.safetensors", "b": "mtp.safetensors"}})
+NEEDED = {
+    "config.json": "{}",
+    "model.safetensors.index.json": INDEX,
+    **dict.fromkeys(["model-00001-of-00001.safetensors", "mtp.safetensors", "tokenizer.json"], "main"),
+    "additional_chat_templates/tools.jinja": "main",
+}
+SPARE = ["consolidated.safetensors", "pytorch_model.bin", "modeling.py", "onnx/config.json", "m.gguf"]
+REPOSITORIES = {
+    ("org/model", "main"): NEEDED | dict.fromkeys(SPARE, "spare"),
+    ("org/model", "v1"): {"config.json": "{}", "model.safetensors": "v1"},
+    ("org/gated", "main"): NEEDED,
+    ("org/ggufs", "main"): dict.fromkeys([*SHARDS, "m Q8_0.gguf", "config.json"], "gguf"),
+    ("org/pickled", "main"): {"config.json": "{}", "pytorch_model.bin": "pickle"},
+    ("org/adapter", "main"): {"adapter_config.json": "{}", "adapter_model.safetensors": "lora"},
+    ("org/falcon", "main"): {"config.json": '{"model_type": "falcon"}', "model.safetensors": "huge"},
+}
+
+
+def sha1(value):
+    return hashlib.sha1(repr(value).encode()).hexdigest()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = unquote(urlsplit(self.path).path)
+        route = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(?:revision|resolve)/([^/]+)/?(.*))?", path)
+        repo, revision, file = route.groups() if route else (None, None, None)
+        key = next((k for k in REPOSITORIES if k[0] == repo and revision in (k[1], sha1(k))), None)
+        if key is None:
+            known = (repo, "main") in REPOSITORIES
+            return self.answer(404, {"X-Error-Code": "RevisionNotFound" if known else "RepoNotFound"})
+        if not file:
+            listing = {
+                "id": repo,
+                "sha": sha1(key),
+                "siblings": [{"rfilename": n} for n in REPOSITORIES[key]],
+            }
+            return self.answer(200, {}, json.dumps(listing))
+        if repo == "org/gated":
+            return self.answer(401, {"X-Error-Code": "GatedRepo"})
+        if self.command == "GET":
+            self.server.downloads.append(file)
+        content = REPOSITORIES[key][file]
+        return self.answer(200, {"X-Repo-Commit": sha1(key), "ETag": sha1((file, content))}, content)
+
+    do_HEAD = do_GET
+
+    def answer(self, status, headers, body=""):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+class Hub(HTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.downloads = []
+        threading.Thread(target=self.serve_forever, args=(0.01,)).start()
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    server = Hub()
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+    monkeypatch.setattr(hf_api.api, "endpoint", endpoint)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.chdir(tmp_path)
+    yield server
+    server.stop()
+
+
+def test_only_the_needed_files_are_downloaded_and_only_once(hub):
+    folder = resolve_source("org/model")
+    assert resolve_source("org/model") == folder
+    assert sorted(hub.downloads) == sorted(NEEDED)
+    assert (folder / "mtp.safetensors").read_text() == "main"
+
+
+@pytest.mark.parametrize("arguments", [("org/model", "v1"), ("https://huggingface.co/org/model/tree/v1",)])
+def test_a_revision(arguments):
+    assert (resolve_source(*arguments) / "model.safetensors").read_text() == "v1"
+
+
+def test_a_gguf_comes_with_its_shards(hub):
+    path = resolve_source(f"org/ggufs/{SHARDS[1]}")
+    assert path.as_posix().endswith(SHARDS[0]) and path.read_text() == "gguf"
+    assert hub.downloads == SHARDS
+    assert resolve_source("https://huggingface.co/org/ggufs/blob/main/m%20Q8_0.gguf").name == "m Q8_0.gguf"
+
+
+@pytest.mark.parametrize("source", ["org/model", f"org/ggufs/{SHARDS[0]}"])
+@pytest.mark.parametrize("offline_mode", [False, True])
+def test_a_cached_copy_works_without_a_network(hub, source, offline_mode, monkeypatch):
+    path = resolve_source(source)
+    hub.stop()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline_mode)
+    assert resolve_source(source) == path
+
+
+def test_no_network_and_no_complete_copy(hub):
+    (resolve_source("org/model") / "mtp.safetensors").unlink()
+    hub.stop()
+    for source in ("org/model", "org/ggufs"):
+        with pytest.raises(BlockscaleError, match=f"{source} .*no complete cached copy.*connection"):
+            resolve_source(source)
+
+
+@pytest.mark.parametrize(
+    ("source", "revision", "message"),
+    [
+        ("org/gated", None, "org/gated is gated.*hf auth login"),
+        ("org/nothing", None, "neither a local path nor a repository"),
+        ("org/model", "v9", "no revision v9"),
+        ("org/ggufs", None, f"name one.*: org/ggufs/{SHARDS[0]}, org/ggufs/m Q8_0.gguf$"),
+        ("org/ggufs/other.gguf", None, "has no other.gguf.*m Q8_0.gguf"),
+        ("org/pickled", None, "pickle can run any code"),
+        ("org/adapter", None, "merge it into its base model"),
+        ("./org/model", None, "no such file or folder"),
+        ("~nobody-at-all/model", None, "no such file or folder"),
+        ("models/model.gguf", None, "no such file or folder"),
+        ("my models/tiny", None, "no such file or folder"),
+        ("", None, "no such file or folder"),
+        (".", "v1", "leave out --revision"),
+    ],
+)
+def test_one_clear_message_and_no_download(hub, source, revision, message):
+    with pytest.raises(BlockscaleError, match=message):
+        resolve_source(source, revision)
+    assert hub.downloads == []
+
+
+def test_an_unknown_architecture_is_refused_before_its_weights_are_downloaded(hub):
+    with pytest.raises(BlockscaleError, match="falcon"):
+        resolve_source("org/falcon", check_config=check_config)
+    assert hub.downloads == ["config.json"]
+
+
+def test_a_local_path_wins(hub, tmp_path):
+    folder = tmp_path / "org/model"
+    folder.mkdir(parents=True)
+    (folder / "model.safetensors").touch()
+    assert resolve_source("org/model").samefile(folder)
+    assert resolve_source("org/model/model.safetensors").samefile(folder)
+    with pytest.raises(BlockscaleError, match="no such file or folder"):
+        resolve_source("org/model/m.gguf")
+    assert hub.downloads == []

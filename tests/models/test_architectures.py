@@ -1,0 +1,110 @@
+"""Converted by us and run by stock llama.cpp, each architecture gives transformers' logits."""
+
+import hashlib
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from llama_logits import llama_logits, llama_token_ids
+from peers import GOLDEN
+from safetensors.torch import load_file
+from tiny_models import (
+    MODELS,
+    TOKENS,
+    MtpHead,
+    edit_json,
+    edit_weights,
+    reference_logits,
+    save_tiny_model,
+)
+from tiny_tokenizers import TEXT
+
+import blockscale
+from blockscale.files.hub import resolve_source
+from blockscale.models.architecture import known_architectures
+from blockscale.models.convert import convert_checkpoint
+
+
+def to_gguf(source, folder, **options):
+    blockscale.quantize_model(source, folder / "model.gguf", preset="F32", **options)
+    return folder / "model.gguf"
+
+
+def assert_logits_agree(actual, expected, name=""):
+    # Float32 rounding, except that llama.cpp looks GELU up in a table of F16.
+    tolerance = 1e-2 if name.startswith(("gemma", "gpt2")) else 2e-4
+    assert np.abs(actual - expected).max() < tolerance * expected.std()
+
+
+def test_every_architecture_has_a_tiny_model():
+    tested = {model_type for model_type, _ in MODELS.values()}
+    assert tested == {name for architecture in known_architectures() for name in architecture.model_types}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits(name, tmp_path):
+    model = save_tiny_model(name, tmp_path)
+    assert_logits_agree(llama_logits(to_gguf(tmp_path, tmp_path), TOKENS), reference_logits(model), name)
+    notes = convert_checkpoint(tmp_path).notes
+    assert ["--mmproj" in note for note in notes] == ([True] if name.endswith("vision") else [])
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3moe", "qwen35moe-vision", "gemma3-vision"])
+def test_logits_under_the_names_of_transformers_5(name, tmp_path):
+    model = save_tiny_model(name, tmp_path, save_original_format=False)
+    stored = load_file(tmp_path / "model.safetensors")
+    assert any(
+        key.endswith("experts.gate_up_proj") or key.startswith("model.language_model") for key in stored
+    )
+    assert_logits_agree(llama_logits(to_gguf(tmp_path, tmp_path), TOKENS), reference_logits(model), name)
+
+
+@pytest.mark.parametrize("name", ["qwen35", "qwen35moe"])
+@pytest.mark.parametrize("mode", ["keep", "only"])
+def test_mtp_head_logits(name, mode, tmp_path):
+    model = save_tiny_model(name, tmp_path)
+    head = MtpHead(model)
+    edit_weights(tmp_path, head.tensors())
+    edit_json(tmp_path / "config.json", mtp_num_hidden_layers=1)
+    gguf = to_gguf(tmp_path, tmp_path, mtp=mode)
+
+    hidden = torch.randn(len(TOKENS), 64, generator=torch.Generator().manual_seed(2))
+    assert_logits_agree(llama_logits(gguf, TOKENS, hidden), head.logits(model, TOKENS, hidden))
+    if mode == "keep":
+        assert_logits_agree(llama_logits(gguf, TOKENS), reference_logits(model), name)
+
+
+def test_real_gpt2(tmp_path):
+    folder = resolve_source("openai-community/gpt2")
+    gguf = to_gguf(folder, tmp_path)
+    tokens = transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT + "<|endoftext|>")
+    assert llama_token_ids(gguf, TEXT + "<|endoftext|>") == tokens
+
+    expected = reference_logits(transformers.AutoModelForCausalLM.from_pretrained(folder), tokens[:32])
+    actual = llama_logits(gguf, tokens[:32])
+    gguf.unlink()
+    centred = [logits - logits.mean(axis=1, keepdims=True) for logits in (actual, expected)]
+    assert_logits_agree(*centred, "gpt2")
+
+
+def test_smollm2_equals_the_reference_converter():
+    golden = json.loads((GOLDEN / "smollm2-135m.json").read_text())
+    model = convert_checkpoint(resolve_source("HuggingFaceTB/SmolLM2-135M-Instruct"))
+
+    digests = [
+        (t.name, f"{t.format.ggml_id}:{hashlib.sha256(t.read(0, t.rows).tobytes()).hexdigest()[:16]}")
+        for t in model.tensors
+    ]
+    assert digests == list(golden["BF16"].items())
+
+    ours = {
+        key: v.value if v.item_type is None else f"{len(v.value)} items" for key, v in model.metadata.items()
+    }
+    assert ours.pop("general.name") == model.name == "SmolLM2-135M-Instruct"
+    set_when_writing = {"general.file_type": 32, "general.quantization_version": 2}
+    epsilon = "llama.attention.layer_norm_rms_epsilon"
+    ours[epsilon] = float(np.float32(ours[epsilon]))
+    assert ours | set_when_writing == golden["metadata"]
+    assert model.notes == []
