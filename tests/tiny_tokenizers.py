@@ -10,7 +10,8 @@ TEXT = (
     "The miller's daughter didn't weigh 1234567 sacks; she'LL weigh 89 of them at 3.50 each.\n"
     "Größere Mühlen mahlen schön, déjà vu, naïve façade. Съешь ещё этих булок.\n\n"
     "水車小屋で粉を挽く。물레방아 नमस्ते दुनिया ข้าวเหนียว 🌾🙂\r\n"
-    "def weighSacks(HTTPServer, weighSacks=weighSacks):\n\tif a/b >= 10:   \n        return {'x': [1, 22, 333]}//\n/  \n"
+    "def weighSacks(HTTPServer, weighSacks=weighSacks):\n"
+    "\tif a/b >= 10:   \n        return {'x': [1, 22, 333]}//\n/  \n"
     "  two  spaces,   three, and a last word"
 )
 UNSEEN_TEXT = "Millers weighed 20482048 façades, ñandú 🦆 मसाले\t\t  THEY'RE   done?!\n\n\n x"

@@ -3,6 +3,8 @@
 import json
 import random
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -236,6 +238,11 @@ def test_wrong_configs_are_refused(llama, changes, message):
         ("mistral", {"sliding_window": 16}, "beyond 16 tokens"),
         ("qwen3moe", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "within 256 tokens"),
+        (
+            "qwen2",
+            {"rope_scaling": {"type": "yarn", "factor": 2, "beta_fast": 4, "beta_slow": 1}},
+            "'s beta_fast from",
+        ),
     ],
 )
 def test_what_llama_cpp_computes_differently_is_announced(name, changes, note, tmp_path):
@@ -282,3 +289,14 @@ def test_any_config_gives_a_writable_model_or_a_clean_error(name, tmp_path):
         except BlockscaleError:
             refused += 1
     assert 20 < refused < 150
+
+
+def test_converting_imports_no_framework(llama):
+    script = (
+        "import sys, pathlib; from blockscale.models.convert import convert_checkpoint\n"
+        "for tensor in convert_checkpoint(pathlib.Path(sys.argv[1])).tensors: tensor.read(0, 1)\n"
+        "print(*sys.modules)"
+    )
+    loaded = set(subprocess.check_output([sys.executable, "-c", script, llama], text=True).split())
+    assert "blockscale.models.architectures.llama" in loaded
+    assert not loaded & {"torch", "transformers", "safetensors", "sentencepiece", "huggingface_hub"}

@@ -1,11 +1,20 @@
 """FP8, MXFP8, MXFP4 and NVFP4 checkpoints, judged by torch, torchao and compressed-tensors."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
+from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+from compressed_tensors.quantization import (
+    QuantizationConfig,
+    apply_quantization_config,
+    preset_name_to_scheme,
+)
 from safetensors.torch import load_file, save_file
-from tiny_models import edit_weights, save_tiny_model, values_of
+from tiny_models import edit_weights, save_tiny_model, tiny_model, values_of
+from tiny_tokenizers import byte_level_tokenizer
 from torchao.prototype.mx_formats.mx_tensor import MXTensor
 
 from blockscale import BlockscaleError
@@ -159,6 +168,33 @@ def test_the_encoding_is_decided_per_tensor_and_per_expert(tmp_path):
     encodings = {tensor.name: tensor.quantized_as for tensor in model.tensors if tensor.quantized_as}
     assert encodings == {"blk.0.attn_q.weight": "FP8", "blk.1.ffn_gate_exps.weight": "NVFP4"}
     assert "q_proj.input_scale" in model.notes[0]
+
+
+@pytest.mark.parametrize("scheme", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP8A16", "MXFP4A16", "NVFP4"])
+def test_checkpoints_written_by_compressed_tensors(scheme, tmp_path):
+    source = tiny_model("llama", hidden_size=128, intermediate_size=256).bfloat16()
+    groups = {"all": preset_name_to_scheme(scheme, ["Linear"])}
+    apply_quantization_config(source, QuantizationConfig(config_groups=groups, ignore=["lm_head"]))
+    # Powers of two, since the library decodes in BF16.
+    for name, parameter in source.named_parameters():
+        if name.endswith("_scale"):
+            parameter.data.copy_(
+                2.0 ** torch.randint(-5, -2, parameter.shape) * (512 if "global" in name else 1)
+            )
+        elif name.endswith("zero_point"):
+            parameter.data.zero_()
+    compressor = ModelCompressor.from_pretrained_model(source)
+    compressor.compress_model(source)
+    source.save_pretrained(tmp_path)
+    compressor.update_config(tmp_path)
+    byte_level_tokenizer().save(str(tmp_path / "tokenizer.json"))
+
+    model = convert_checkpoint(tmp_path)
+    compressor.decompress_model(source)
+    assert {tensor.quantized_as for tensor in model.tensors} == {None, re.split("_|A16", scheme)[0]}
+    assert np.array_equal(
+        values_of(model)["blk.1.ffn_up.weight"], source.model.layers[1].mlp.up_proj.weight.detach().float()
+    )
 
 
 BYTES = torch.zeros(4, 16, dtype=torch.uint8)

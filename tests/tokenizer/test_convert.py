@@ -99,6 +99,9 @@ def test_vocab_and_merges_files_saved_on_windows(tmp_path, llama_ids):
         converted(tmp_path)
     (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "Qwen2Tokenizer"}')
     assert llama_ids(tmp_path, PROBE + "<|endoftext|>") == tokenizer.encode(PROBE + "<|endoftext|>").ids
+    merges.write_text("z q\n")
+    with pytest.raises(BlockscaleError, match="merge 1 makes 'zq', which is not in the vocabulary"):
+        converted(tmp_path)
 
 
 def test_token_types_and_fillers(tmp_path):

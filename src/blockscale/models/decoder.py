@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from blockscale.models.architecture import Architecture, Hyperparameters
 from blockscale.models.config import Config
 from blockscale.models.mapping import AnyRule, ExpertsRule, Rule
-from blockscale.models.rope import rope_hyperparameters, rope_settings
+from blockscale.models.rope import rope_hyperparameters, rope_notes, rope_settings
 from blockscale.models.steps import Step
 
 
@@ -60,8 +60,7 @@ class Decoder(Architecture):
             raise config.invalid("num_key_value_heads", f"a divisor of the {self.heads} attention heads")
         config.require(self.activation_key, *self.activations)
         self.rope.require("rope_type", *self.rope_types)
-        if self.rope.get("rope_type") == "dynamic":
-            self.notes.append(f"GGUF has no dynamic rope scaling: keep contexts within {self.context} tokens")
+        self.notes += rope_notes(self.rope, self.context)
 
     def hyperparameters(self) -> Hyperparameters:
         keys: Hyperparameters = {

@@ -13,6 +13,14 @@ YARN_KEYS = {
     "beta_fast": "yarn_beta_fast",
     "beta_slow": "yarn_beta_slow",
 }
+# llama.cpp runs YaRN with these values, whatever the file says.
+YARN_FIXED = {
+    "beta_fast": 32,
+    "beta_slow": 1,
+    "truncate": True,
+    "attention_factor": None,
+    "mscale_all_dim": None,
+}
 
 
 def rope_settings(config: Config) -> Config:
@@ -41,6 +49,16 @@ def rope_hyperparameters(rope: Config, context: int) -> Hyperparameters:
             f"rope.scaling.{key}": rope.real(given) for given, key in YARN_KEYS.items() if rope.get(given)
         }
     return keys
+
+
+def rope_notes(rope: Config, context: int) -> list[str]:
+    kind = rope.get("rope_type")
+    if kind == "dynamic":
+        return [f"GGUF has no dynamic rope scaling: keep contexts within {context} tokens"]
+    tuned = [key for key, fixed in YARN_FIXED.items() if rope.get(key, fixed) != fixed]
+    if kind == "yarn" and tuned:
+        return [f"llama.cpp does not take YaRN's {', '.join(tuned)} from the file: results may differ"]
+    return []
 
 
 def llama3_divisors(rope: Config, head_size: int) -> np.ndarray:

@@ -55,7 +55,8 @@ def from_tokenizer_json(path: Path, definition: Json, pre: str | None) -> Vocabu
     if pre is None:
         raise _unknown_rules(path)
     model = definition["model"]
-    vocabulary = _vocabulary(pre, token_ids(path, model.get("vocab")), merge_pairs(path, model.get("merges")))
+    ids = token_ids(path, model.get("vocab"))
+    vocabulary = _vocabulary(pre, ids, merge_pairs(path, model.get("merges"), ids))
     # NFC leaves nearly all text as it is.
     if any(stage.get("type") != "NFC" for stage in stages(definition.get("normalizer"))):
         vocabulary.notes.append(f"{path.name} normalizes text, which llama.cpp does not: tokens may differ")
@@ -69,8 +70,9 @@ def from_vocab_and_merges(folder: Path, class_name: str, pre: str | None) -> Voc
     if pre is None:
         raise _unknown_rules(vocab)
     lines = [line.strip(" \t") for line in read_text(merges).split("\n")]
-    pairs = merge_pairs(merges, [line for line in lines if line and not line.startswith("#version")])
-    return _vocabulary(pre, token_ids(vocab, read_json(vocab)), pairs)
+    lines = [line for line in lines if line and not line.startswith("#version")]
+    ids = token_ids(vocab, read_json(vocab))
+    return _vocabulary(pre, ids, merge_pairs(merges, lines, ids))
 
 
 def _rules_of(stage: Json) -> tuple[str | None, ...]:

@@ -33,7 +33,7 @@ def from_model_file(path: Path) -> Vocabulary:
 def from_tokenizer_json(path: Path, definition: Json) -> Vocabulary:
     model = definition["model"]
     ids = token_ids(path, model.get("vocab"))
-    pairs = merge_pairs(path, model.get("merges"))
+    pairs = merge_pairs(path, model.get("merges"), ids)
     # llama.cpp merges the pair whose result scores highest, so a token scores minus its first merge's rank.
     ranks: dict[str, int] = {}
     for left, right in pairs:

@@ -35,15 +35,20 @@ def token_ids(path: Path, vocab: object) -> dict[str, int]:
     return vocab
 
 
-def merge_pairs(path: Path, merges: object) -> list[tuple[str, str]]:
+def merge_pairs(path: Path, merges: object, ids: dict[str, int]) -> list[tuple[str, str]]:
     """A merge is written either as a pair, or as one string with a space between the halves."""
     if not isinstance(merges, list):
         raise malformed(path, "the list of merges")
     pairs = []
     for merge in merges:
         match merge.split(" ") if isinstance(merge, str) else merge:
-            case [str(left), str(right)]:
+            case [str(left), str(right)] if left + right in ids:
                 pairs.append((left, right))
+            case [str(left), str(right)]:
+                raise BlockscaleError(
+                    f"{path}: merge {len(pairs) + 1} makes {left + right!r}, which is not in the vocabulary; "
+                    "download the tokenizer's files again"
+                )
             case _:
                 raise malformed(path, f"merge {len(pairs) + 1}")
     return pairs
