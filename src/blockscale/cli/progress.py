@@ -4,9 +4,11 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from blockscale.cli.text import say, warn
+from blockscale.files.output import work_folder
 from blockscale.pipeline.observer import Observer
 from blockscale.pipeline.plan import Plan
 from blockscale.simd.cache import on_compile
@@ -14,10 +16,13 @@ from blockscale.simd.cache import on_compile
 if TYPE_CHECKING:
     from rich.progress import Progress
 
+_COMPILING = "note: compiling kernels for this CPU; later runs reuse them"
+
 
 class TerminalObserver(Observer):
     def __init__(self) -> None:
         self.warnings_shown = 0
+        self.work_folder: Path | None = None
         self._bar: Progress | None = None
         self._told_of_compiling = False
 
@@ -27,9 +32,11 @@ class TerminalObserver(Observer):
         for warning in plan.warnings:
             warn(warning)
         self.warnings_shown = len(plan.warnings)
+        self._output = plan.shards[0].path
 
     def started(self, stage: str, done: int, total: int) -> None:
         self.close()
+        self.work_folder = work_folder(self._output)
         if done:
             say(f"note: resuming an interrupted run at {done / total:.0%}", err=True)
         if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
@@ -42,9 +49,12 @@ class TerminalObserver(Observer):
             self._bar.advance(self._task, weights)
 
     def compiling(self, _label: str) -> None:
-        if self._bar and not self._told_of_compiling:
+        if not self._told_of_compiling:
             self._told_of_compiling = True
-            self._bar.console.print("Compiling kernels for this CPU; later runs reuse them.", highlight=False)
+            if self._bar:
+                self._bar.console.print(_COMPILING, highlight=False)
+            else:
+                say(_COMPILING, err=True)
 
     def close(self) -> None:
         if self._bar:
@@ -58,8 +68,13 @@ def shown_progress() -> Iterator[TerminalObserver]:
     try:
         with on_compile(observer.compiling):
             yield observer
-    finally:
+    except BaseException as error:
         observer.close()
+        folder = observer.work_folder
+        if not isinstance(error, Exception) and folder and folder.exists():
+            say(f"note: repeat the command to resume, or delete {folder}", err=True)
+        raise
+    observer.close()
 
 
 def _new_bar() -> "Progress":

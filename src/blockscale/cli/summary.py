@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import asdict
 
 from blockscale.cli.text import counted, format_size, say, say_json, say_table, warn
-from blockscale.pipeline.plan import some_of
+from blockscale.files.checkpoint_text import some_of
 from blockscale.pipeline.result import Result, TensorResult
 
 _WORST_SHOWN = 3

@@ -68,7 +68,7 @@ class StagedOutput:
         self._sizes = [size for _, size in files]
         self._fingerprint = fingerprint
         self._force = force
-        self._folder = _work_folder(self._paths[0])
+        self._folder = work_folder(self._paths[0])
         self._journal_path = self._folder / "blockscale-journal"
         self._stop = threading.Event()
         self._flusher = threading.Thread(target=self._flush_until_stopped, daemon=True)
@@ -218,7 +218,7 @@ class StagedOutput:
             self._flusher.join()
 
 
-def _work_folder(output: Path) -> Path:
+def work_folder(output: Path) -> Path:
     name = os.fsencode(output.name)
     too_long = len(name + b".partial") > _LONGEST_NAME
     return output.with_name(f"{hashlib.sha256(name).hexdigest() if too_long else output.name}.partial")

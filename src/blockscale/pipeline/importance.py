@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from blockscale.errors import BlockscaleError
+from blockscale.files.checkpoint_text import some_of
 from blockscale.files.imatrix import Imatrix, read_imatrix
 from blockscale.files.model import Metadata
 from blockscale.formats import BlockFormat
 from blockscale.pipeline.metadata import short_text, u32
-from blockscale.pipeline.plan import PlannedTensor, some_of
+from blockscale.pipeline.plan import PlannedTensor
 from blockscale.pipeline.roles import TABLES, Role, role_of
 
 

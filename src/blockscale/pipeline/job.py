@@ -6,13 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from blockscale.files.checkpoint_text import some_of
 from blockscale.files.gguf_reader import GgufTensor
 from blockscale.files.model import LazyTensor, Metadata, Model, Value
 from blockscale.formats import NVFP4, Q2_0_ROCMFPX
 from blockscale.pipeline.importance import Importance, Matched, match_importance
 from blockscale.pipeline.layout import Group, place, split_by_size
 from blockscale.pipeline.metadata import labels, with_edits
-from blockscale.pipeline.plan import Plan, PlannedTensor, some_of
+from blockscale.pipeline.plan import Plan, PlannedTensor
 from blockscale.pipeline.recipe import Recipe
 from blockscale.pipeline.roles import file_order
 from blockscale.pipeline.routing import Traits, idle_overrides, route

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from blockscale.errors import BlockscaleError
-from blockscale.files.gguf_writer import Layout, TensorEntry, lay_out, shard_metadata, shard_path
+from blockscale.files.gguf_writer import lay_out, shard_metadata, shard_path
 from blockscale.files.model import Metadata
 from blockscale.pipeline.plan import Plan, PlannedTensor, Shard
 
@@ -26,7 +26,7 @@ def place(
     shards = []
     for index, group in enumerate(groups):
         keys = shard_metadata(metadata, index, count, tensor_count) if count > 1 else metadata
-        layout = _lay_out(keys, group, ids)
+        layout = lay_out(keys, group, ids=ids)
         path = shard_path(output, index, count) if count > 1 or always_number else output
         shards.append(Shard(path, layout.header, layout.size))
         tensors += (replace(t, shard=index, offset=at) for t, at in zip(group, layout.offsets, strict=True))
@@ -38,7 +38,7 @@ def split_by_size(tensors: Group, metadata: Metadata, ids: str, limit: int | Non
 
     A tensor that is larger than the limit has a file to itself.
     """
-    if limit is None or _lay_out(metadata, tensors, ids).size <= limit:
+    if limit is None or lay_out(metadata, tensors, ids=ids).size <= limit:
         return [tensors]
     groups: list[Group] = []
     while tensors:
@@ -53,8 +53,4 @@ def split_by_size(tensors: Group, metadata: Metadata, ids: str, limit: int | Non
 
 def _count_that_fit(metadata: Metadata, tensors: Group, ids: str, limit: int) -> int:
     counts = range(1, len(tensors) + 1)
-    return bisect_right(counts, limit, key=lambda count: _lay_out(metadata, tensors[:count], ids).size)
-
-
-def _lay_out(metadata: Metadata, tensors: Group, ids: str) -> Layout:
-    return lay_out(metadata, [TensorEntry(t.name, t.shape, t.format) for t in tensors], ids=ids)
+    return bisect_right(counts, limit, key=lambda count: lay_out(metadata, tensors[:count], ids=ids).size)

@@ -12,6 +12,7 @@ from blockscale.pipeline.presets import PRESETS, Preset
 from blockscale.pipeline.roles import block_of
 
 LONGEST_TEXT = 127  # bytes, in a key or string that llama-quantize sets
+_MOST_LAYERS = 2**16
 
 
 def u32(number: int) -> Value:
@@ -52,7 +53,12 @@ def hyperparameter(model: Model, name: str) -> int:
 def layer_count(model: Model) -> int:
     """MTP blocks included. A vision tower's file has no such key, and its names decide."""
     blocks = (block_of(tensor.name) for tensor in model.tensors)
-    return hyperparameter(model, "block_count") or 1 + max(block or 0 for block in blocks)
+    count = hyperparameter(model, "block_count") or 1 + max(block or 0 for block in blocks)
+    if count > _MOST_LAYERS:
+        raise BlockscaleError(
+            f"{model.files[0]} claims {count:,} layers, so it is damaged; download it again"
+        )
+    return count
 
 
 def mtp_layers(model: Model) -> range:

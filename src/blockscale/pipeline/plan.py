@@ -1,21 +1,18 @@
 """The plan: every tensor's type, place and reason, as plain data, complete before anything is written."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from blockscale.files.gguf_writer import TensorEntry
 from blockscale.files.model import LazyTensor
 from blockscale.formats import Format
 from blockscale.pipeline.roles import stored_shape
 
 
 @dataclass(frozen=True)
-class PlannedTensor:
-    name: str
-    shape: tuple[int, ...]
+class PlannedTensor(TensorEntry):
     source: Format
-    format: Format
     reason: str
     wanted: Format | None = None  # the type that its rows did not fit
     search: bool = False
@@ -41,16 +38,12 @@ class PlannedTensor:
 
     @property
     def rows(self) -> int:
-        return math.prod(self.shape[:-1])
+        return self.weights // self.columns
 
     @property
     def matrices(self) -> int:
         """The number of experts, or 1."""
         return math.prod(self.shape[:-2])
-
-    @property
-    def nbytes(self) -> int:
-        return self.rows * self.format.row_bytes(self.columns)
 
 
 @dataclass(frozen=True)
@@ -70,9 +63,3 @@ class Plan:
     @property
     def size(self) -> int:
         return sum(shard.size for shard in self.shards)
-
-
-def some_of(names: Iterable[str], shown: int = 3) -> str:
-    """A list that is short enough for a message."""
-    names = list(names)
-    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")

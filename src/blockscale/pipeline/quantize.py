@@ -9,7 +9,7 @@ from pathlib import Path
 from blockscale.errors import BlockscaleError
 from blockscale.files.dialects import dialect_named
 from blockscale.files.gguf_reader import read_gguf
-from blockscale.files.hub import resolve_source
+from blockscale.files.hub import HUB_URL, resolve_source
 from blockscale.files.model import Model, Value, ValueType
 from blockscale.files.output import check_destination
 from blockscale.pipeline.importance import load_importance
@@ -86,7 +86,15 @@ def quantize_model(
 
 
 def _source_name(source: str | Path) -> str:
-    return Path(os.path.normpath(Path(source).absolute())).name
+    """Known before anything is downloaded, so that an output which exists is refused at once."""
+    if url := HUB_URL.fullmatch(str(source)):
+        source = url["file"] or url["repo"]
+    path = Path(os.path.normpath(Path(source).absolute()))
+    if path.suffix in (".safetensors", ".json"):
+        path = path.parent
+    if path.parent.name == "snapshots":  # the hub's cache: models--ORG--NAME/snapshots/COMMIT
+        return path.parent.parent.name.rpartition("--")[2]
+    return path.name
 
 
 def _output_path(source: str | Path, output: str | Path | None, preset: Preset, mtp: str) -> Path:
@@ -97,19 +105,26 @@ def _output_path(source: str | Path, output: str | Path | None, preset: Preset, 
 
 
 def _open_model(source: str | Path, revision: str | None, mtp: str, tokenizer_pre: str | None) -> Model:
-    path = resolve_source(source, revision)
+    path = resolve_source(source, revision, check_config=_check_config)
     if path.is_dir():
-        return _convert(path, _source_name(source), mtp, tokenizer_pre)
+        return _convert(path, mtp, tokenizer_pre)
     model = select_mtp(read_gguf(path), mtp)
     if tokenizer_pre is not None:
         model.metadata["tokenizer.ggml.pre"] = Value(ValueType.STRING, tokenizer_pre)
     return model
 
 
-def _convert(folder: Path, name: str, mtp: str, tokenizer_pre: str | None) -> Model:
-    from blockscale.models.convert import convert_checkpoint  # a GGUF source needs none of its imports
+# The converter is imported late, since a GGUF source needs none of its modules.
+def _check_config(folder: Path) -> None:
+    from blockscale.models.convert import check_config
 
-    model = convert_checkpoint(folder, name=name, mtp=mtp, tokenizer_pre=tokenizer_pre)
+    check_config(folder)
+
+
+def _convert(folder: Path, mtp: str, tokenizer_pre: str | None) -> Model:
+    from blockscale.models.convert import convert_checkpoint
+
+    model = convert_checkpoint(folder, mtp=mtp, tokenizer_pre=tokenizer_pre)
     kinds = {kind for tensor in model.tensors if (kind := getattr(tensor, "quantized_as", None))}
     if kinds:
         model.notes.append(

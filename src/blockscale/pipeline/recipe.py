@@ -11,6 +11,8 @@ from blockscale.formats import Format, format_named
 from blockscale.pipeline.presets import Preset
 
 _LARGEST_OVERRIDE_FILE = 16 << 20
+# C++ regular expressions have these, so scripts for llama-quantize may. Python would misread them.
+_POSIX_CLASSES = {"[:digit:]": "0-9", "[:alpha:]": "a-z", "[:lower:]": "a-z", "[:alnum:]": "a-z0-9"}
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ def parse_override(text: str) -> Override:
     pattern, _, type_name = text.rpartition("=")
     if not pattern or not type_name:
         raise BlockscaleError(f"the tensor type {text!r} is not REGEX=TYPE; an example is ffn_down=q8_0")
+    for posix, members in _POSIX_CLASSES.items():
+        pattern = pattern.replace(posix, members)
     try:
         return Override(re.compile(pattern, re.IGNORECASE), format_named(type_name))
     except (re.error, OverflowError, RecursionError) as error:

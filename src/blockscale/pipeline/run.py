@@ -19,7 +19,7 @@ from blockscale.pipeline.job import Job
 from blockscale.pipeline.observer import Observer
 from blockscale.pipeline.plan import PlannedTensor
 from blockscale.pipeline.result import Result, summarize
-from blockscale.pipeline.slabs import Slab, finite_peak, read_values, row_ranges, write_slab
+from blockscale.pipeline.slabs import Slab, finite_peak, read_values, slab_ranges, write_slab
 from blockscale.pipeline.tensor_scales import Scales
 from blockscale.simd.threads import default_threads
 
@@ -78,7 +78,7 @@ class _Step:
 def _steps(job: Job) -> Iterator[_Step]:
     """The same sequence in every run of a job, whatever the executor: the journal counts along it."""
     for tensor in job.plan.tensors:
-        for rows in row_ranges(tensor, by_matrix=tensor.scale is not None or tensor.name in job.importance):
+        for rows in slab_ranges(tensor, by_matrix=tensor.scale is not None or tensor.name in job.importance):
             yield _Step(tensor, *rows)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from blockscale.files.output import write_at
 from blockscale.formats import BlockFormat, FloatFormat, Format
 from blockscale.kernels.codec import decode_rows, encode_rows, largest_magnitude
 from blockscale.pipeline.importance import unweighted_blocks
+from blockscale.pipeline.inspect import fault_cause, invalid_rows
 from blockscale.pipeline.plan import PlannedTensor
 
 _SLAB_VALUES = 1 << 20
@@ -32,7 +34,7 @@ class Slab:
     part: Path
 
 
-def row_ranges(tensor: PlannedTensor, by_matrix: bool) -> Iterator[tuple[int, int, int]]:
+def slab_ranges(tensor: PlannedTensor, by_matrix: bool) -> Iterator[tuple[int, int, int]]:
     """(matrix, start, stop) of each slab. Only `by_matrix` tells the experts apart."""
     step = max(_SLAB_VALUES // tensor.columns, 1)
     if step > _ROW_MULTIPLE:
@@ -62,7 +64,8 @@ def read_values(source: LazyTensor, start: int, stop: int) -> np.ndarray:
     data = source.read(start, stop)
     if isinstance(source.format, FloatFormat):
         return data
-    _check_blocks(source, data, start)
+    if isinstance(source.format, BlockFormat):  # in the other types, a bad scale decodes as NaN or Inf
+        _check_blocks(source, data, start)
     return decode_rows(data, source.format)
 
 
@@ -85,10 +88,9 @@ def _read_verbatim(source: LazyTensor, start: int, stop: int) -> np.ndarray:
 
 
 def _check_blocks(source: LazyTensor, data: np.ndarray, start: int) -> None:
-    invalid = source.format.invalid_blocks(data)
-    if invalid.any():
-        row = start + int(invalid.reshape(len(data), -1).any(axis=1).argmax())
-        raise _damaged(source, f"an invalid {source.format.label} block in row {row}")
+    with suppress(NotImplementedError):  # a type that nothing decodes can still be copied
+        if len(rows := invalid_rows(data, source.format)):
+            raise _damaged(source, f"{fault_cause(source.format)} in row {start + rows[0]}")
 
 
 def _damaged(source: LazyTensor, flaw: str) -> BlockscaleError:

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from blockscale.files.checkpoint_text import some_of
 from blockscale.files.model import LazyTensor, Model
 from blockscale.formats import F32, NVFP4
 from blockscale.pipeline.metadata import architecture_of, mtp_layers
-from blockscale.pipeline.plan import PlannedTensor, some_of
+from blockscale.pipeline.plan import PlannedTensor
 from blockscale.pipeline.roles import block_of
 from blockscale.pipeline.slabs import read_values
 
@@ -27,6 +28,8 @@ _LINEAR_ATTENTION = {"attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta", "ssm_out"
 # in silence. So this lists only what a test has seen applied.
 APPLIED_SCALES = {
     "llama": _ATTENTION | _FEED_FORWARD | _EXPERTS,
+    "gemma3": _ATTENTION,
+    "qwen2": _ATTENTION,
     "qwen3": _ATTENTION | _FEED_FORWARD,
     "qwen3moe": _ATTENTION | _EXPERTS,
     "qwen35": _ATTENTION | _LINEAR_ATTENTION | _FEED_FORWARD,
@@ -110,6 +113,10 @@ def _scalable(model: Model) -> set[str]:
     kinds, names = APPLIED_SCALES.get(architecture_of(model), set()), {t.name for t in model.tensors}
     mtp = mtp_layers(model)  # stock llama.cpp does not run these blocks, so no test can vouch for them
     blocks = {block for name in names if (block := block_of(name)) is not None and block not in mtp}
-    stems = (f"blk.{block}.{kind}" for block in blocks for kind in kinds)
-    # The graph may add a bias first, and so scale that too.
-    return {f"{stem}.weight" for stem in stems if f"{stem}.bias" not in names}
+    return {
+        f"blk.{block}.{kind}.weight"
+        for block in blocks
+        for kind in kinds
+        # Outside attention, the graph adds a bias first and so scales that too.
+        if kind in _ATTENTION or f"blk.{block}.{kind}.bias" not in names
+    }
