@@ -261,3 +261,25 @@ def test_any_text_parses_or_is_refused_cleanly(text, suffix):
             assert holds(parse(text + suffix))
         except BlockscaleError as error:
             assert str(error)
+
+
+@pytest.mark.parametrize("value", [2**32 - 1, 1.5, ["x"], [-1]])
+def test_a_senseless_layer_count_is_refused(tmp_path, value):
+    source = model_with(
+        tmp_path, ["blk.0.attn_q"], keys={"block_count": value, "nextn_predict_layers": 2**32 - 2}
+    )
+    with pytest.raises(BlockscaleError, match=r"not a count|damaged"):
+        planned(source, mtp="drop")
+
+
+def test_a_damaged_header_gives_a_plan_or_a_clean_error(tmp_path):
+    original, rng, refused = MOE.read_bytes(), np.random.default_rng(0), 0
+    for _ in range(300):
+        damaged = bytearray(original)
+        damaged[rng.integers(1200)] = rng.integers(256)
+        (tmp_path / "in.gguf").write_bytes(damaged)
+        try:
+            assert planned(tmp_path / "in.gguf", "NVFP4", allow_requantize=True, split_max_size="30kB")
+        except BlockscaleError:
+            refused += 1
+    assert 0 < refused < 300
