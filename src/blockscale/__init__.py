@@ -7,21 +7,62 @@ from blockscale.errors import BlockscaleError
 
 if TYPE_CHECKING:
     from blockscale.ops.codec import decode, encode
+    from blockscale.ops.linear import linear
+    from blockscale.ops.matmul import matmul
+    from blockscale.ops.quantized import QuantizedTensor, pack
+    from blockscale.ops.reductions import (
+        cumsum,
+        layer_norm,
+        log_softmax,
+        logsumexp,
+        mean,
+        rms_norm,
+        row_kernel,
+        softmax,
+        sum,
+        var,
+    )
     from blockscale.pipeline.quantize import quantize_model
 
 __version__ = "0.1.0"
-__all__ = ["BlockscaleError", "decode", "encode", "quantize_model"]
+__all__ = [
+    "BlockscaleError",
+    "QuantizedTensor",
+    "cumsum",
+    "decode",
+    "encode",
+    "layer_norm",
+    "linear",
+    "log_softmax",
+    "logsumexp",
+    "matmul",
+    "mean",
+    "pack",
+    "quantize_model",
+    "rms_norm",
+    "row_kernel",
+    "softmax",
+    "sum",
+    "var",
+]
 
 # Imported on first use, so that `blockscale --help` loads neither NumPy nor LLVM.
 _HOMES = {
-    "ops.codec": ("decode", "encode"),
-    "pipeline.quantize": ("quantize_model",),
+    "ops.codec": "decode encode",
+    "ops.linear": "linear",
+    "ops.matmul": "matmul",
+    "ops.quantized": "QuantizedTensor pack",
+    "ops.reductions": "cumsum layer_norm log_softmax logsumexp mean rms_norm row_kernel softmax sum var",
+    "pipeline.quantize": "quantize_model",
 }
+_SUBMODULES = ("mx", "tiling", "torch")
 
 
 def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return import_module(f"blockscale.{name}")
     for module, names in _HOMES.items():
-        if name in names:
+        if name in names.split():
             globals()[name] = value = getattr(import_module(f"blockscale.{module}"), name)
             return value
     raise AttributeError(f"module 'blockscale' has no attribute {name!r}")

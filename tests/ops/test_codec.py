@@ -64,9 +64,7 @@ def test_the_search_lowers_the_error_that_it_is_given(name):
 
     searched = squared_errors(method="search")
     assert searched.sum() < 0.97 * squared_errors().sum()
-    assert (squared_errors(importance, method="search") @ importance).sum() < (
-        searched @ importance
-    ).sum()
+    assert (squared_errors(importance, method="search") @ importance).sum() < (searched @ importance).sum()
     with pytest.raises(BlockscaleError, match="method='search'"):
         blockscale.encode(x, name, importance)
 

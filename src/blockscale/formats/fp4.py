@@ -22,6 +22,7 @@ class Fp4Format(BlockFormat):
 
     kernels = "fp4"
     has_search = True
+    level_range = (-12, 12)
 
     def uses_importance(self, search: bool = False) -> bool:
         return search

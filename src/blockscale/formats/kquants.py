@@ -30,6 +30,10 @@ class AffineKFormat(BlockFormat):
 
     kernels = "affine_k"
 
+    @property
+    def level_range(self) -> tuple[int, int]:
+        return 0, 2**self.bits - 1
+
     def split(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         codes = unpack_planes(blocks["codes"], 4, 32)
         if self.bits == 5:
@@ -76,6 +80,7 @@ class SymmetricKFormat(BlockFormat):
     """Q6_K: `(d * c) * (code - 32)`, with a signed byte c for each group of 16."""
 
     kernels = "symmetric_k"
+    level_range = (-32, 31)
 
     def split(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray, None]:
         codes = unpack_planes(blocks["codes"], 4, 64) | unpack_planes(blocks["high"], 2, 32) << 4

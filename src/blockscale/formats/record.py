@@ -85,6 +85,20 @@ class BlockFormat(Format):
     def groups(self) -> int:
         return self.block_size // self.group_size
 
+    @property
+    def level_range(self) -> tuple[int, int]:
+        """The lowest and the highest level."""
+        raise NotImplementedError
+
+    @property
+    def zero_point(self) -> int:
+        """What the kernels add to a level so that it is not negative."""
+        return -self.level_range[0]
+
+    @property
+    def has_offsets(self) -> bool:
+        return self.zero_point == 0
+
     def uses_importance(self, search: bool = False) -> bool:
         return True
 

@@ -28,6 +28,10 @@ class RocmFormat(BlockFormat):
     def top(self) -> int:
         return max(self.levels)
 
+    @property
+    def level_range(self) -> tuple[int, int]:
+        return min(self.levels), self.top
+
     def invalid_blocks(self, data: np.ndarray) -> np.ndarray:
         return self.blocks(data)["scales"].max(axis=1) > LAST_SCALE
 

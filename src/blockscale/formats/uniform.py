@@ -21,6 +21,10 @@ class UniformFormat(BlockFormat):
     def half(self) -> int:
         return 2 ** (self.bits - 1)
 
+    @property
+    def level_range(self) -> tuple[int, int]:
+        return (0, 2 * self.half - 1) if self.affine else (-self.half, self.half - 1)
+
     def uses_importance(self, search: bool = False) -> bool:
         return self.bits != 8
 

@@ -1,6 +1,7 @@
 """The one place that knows NumPy arrays from torch tensors. torch is never imported here first."""
 
 import sys
+import warnings
 from typing import Any
 
 import ml_dtypes
@@ -49,6 +50,10 @@ def as_output(out: Array, name: str = "out") -> np.ndarray:
     return array
 
 
+def address_of(array: np.ndarray | None) -> int:
+    return 0 if array is None else array.ctypes.data
+
+
 def same_kind(result: np.ndarray, model: Array) -> Array:
     """`result` as a torch tensor if `model` is one, sharing its memory."""
     if not is_tensor(model):
@@ -57,6 +62,40 @@ def same_kind(result: np.ndarray, model: Array) -> Array:
     if name := _ML_DTYPES.get(result.dtype):
         return torch.from_numpy(result.view(_CARRIERS[name])).view(getattr(torch, name))
     return torch.from_numpy(result)
+
+
+def result_buffer(
+    shape: tuple[int, ...], dtype: np.dtype, out: Array | None, *inputs: np.ndarray
+) -> np.ndarray:
+    """Contiguous room for a result: `out` itself where a kernel can write it safely. See `deliver`."""
+    if out is None:
+        return np.empty(shape, dtype)
+    target = as_output(out)
+    if target.dtype != dtype:
+        raise RuntimeError(f"out has dtype {target.dtype}, but the result has {dtype}")
+    if target.shape != shape:
+        if not is_tensor(out):
+            raise RuntimeError(f"out has shape {target.shape}, but the result has {shape}")
+        if target.size:
+            warnings.warn(f"out was resized from {target.shape} to {shape}, as PyTorch would", stacklevel=4)
+        return np.empty(shape, dtype)
+    overlaps = any(np.may_share_memory(target, array) for array in inputs)
+    return (
+        target
+        if target.flags.c_contiguous and target.flags.aligned and not overlaps
+        else np.empty(shape, dtype)
+    )
+
+
+def deliver(result: np.ndarray, out: Array | None, model: Array) -> Array:
+    """Return what `result_buffer` gave: in `out`, or as an array of the same kind as `model`."""
+    if out is None:
+        return same_kind(result, model)
+    if tuple(out.shape) != result.shape:
+        out.resize_(result.shape)
+    if not np.may_share_memory(target := _view(out, "out"), result):
+        target[...] = result
+    return out
 
 
 def _view(x: Array, name: str) -> np.ndarray:
@@ -76,6 +115,7 @@ def _view(x: Array, name: str) -> np.ndarray:
             f"{name} is on {x.device}, and this function has no kernel there; pass {name}.cpu()"
         )
     x, type_name = x.detach().resolve_neg(), str(x.dtype).removeprefix("torch.")
+    # Tensor.numpy() would forbid resizing the caller's tensor ever after.
     if type_name in _CARRIERS:
-        return x.view(getattr(torch, _CARRIERS[type_name])).numpy().view(type_name)
-    return x.numpy()
+        return np.from_dlpack(x.view(getattr(torch, _CARRIERS[type_name]))).view(type_name)
+    return np.from_dlpack(x)

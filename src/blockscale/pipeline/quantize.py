@@ -8,10 +8,11 @@ from pathlib import Path
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.dialects import dialect_named
-from blockscale.files.gguf_reader import read_gguf
-from blockscale.files.hub import HUB_URL, resolve_source
+from blockscale.files.gguf_reader import GgufModel
+from blockscale.files.hub import HUB_URL
 from blockscale.files.model import Model, Value, ValueType
 from blockscale.files.output import check_destination
+from blockscale.models.source import open_model
 from blockscale.pipeline.importance import load_importance
 from blockscale.pipeline.job import Destination, quantizing_job
 from blockscale.pipeline.layers import select_mtp
@@ -105,26 +106,11 @@ def _output_path(source: str | Path, output: str | Path | None, preset: Preset, 
 
 
 def _open_model(source: str | Path, revision: str | None, mtp: str, tokenizer_pre: str | None) -> Model:
-    path = resolve_source(source, revision, check_config=_check_config)
-    if path.is_dir():
-        return _convert(path, mtp, tokenizer_pre)
-    model = select_mtp(read_gguf(path), mtp)
-    if tokenizer_pre is not None:
-        model.metadata["tokenizer.ggml.pre"] = Value(ValueType.STRING, tokenizer_pre)
-    return model
-
-
-# The converter is imported late, since a GGUF source needs none of its modules.
-def _check_config(folder: Path) -> None:
-    from blockscale.models.convert import check_config
-
-    check_config(folder)
-
-
-def _convert(folder: Path, mtp: str, tokenizer_pre: str | None) -> Model:
-    from blockscale.models.convert import convert_checkpoint
-
-    model = convert_checkpoint(folder, mtp=mtp, tokenizer_pre=tokenizer_pre)
+    model = open_model(source, revision, mtp, tokenizer_pre)
+    if isinstance(model, GgufModel):
+        model = select_mtp(model, mtp)
+        if tokenizer_pre is not None:
+            model.metadata["tokenizer.ggml.pre"] = Value(ValueType.STRING, tokenizer_pre)
     kinds = {kind for tensor in model.tensors if (kind := getattr(tensor, "quantized_as", None))}
     if kinds:
         model.notes.append(

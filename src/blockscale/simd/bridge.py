@@ -164,7 +164,7 @@ class IrLibrary(CodeLibrary):
 def lower_function(function: Callable[..., Any], isa: Isa, arguments: tuple[types.Type, ...]) -> Any:
     """Numba's result for `function`, with unoptimised IR in `.library.modules`."""
     flags = compiler.Flags()
-    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
     flags.error_model = "numpy"  # division by zero raises nothing
     flags.forceinline = True
     contexts = cpu_target.typing_context, cpu_target.target_context
@@ -184,6 +184,12 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
     _register(function, lambda arguments: lowered(arguments).signature.return_type, lower, literals=False)
     return function
+
+
+def unroll_loops(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Let LLVM unroll this kernel's loops as it sees fit, which costs compile time."""
+    vars(kernel)["unroll_loops"] = True
+    return kernel
 
 
 for _name in ("add", "sub", "mul", "truediv", "and_", "or_", "xor", "lshift", "rshift"):

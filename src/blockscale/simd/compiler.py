@@ -59,8 +59,8 @@ def optimized_module(build: Builder, isa: Isa) -> tuple[str, llvm.ModuleRef]:
     module.verify()
 
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
-    # Kernels are vectorised and unrolled by hand, so these passes would only add compile time.
-    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
+    tuning.loop_vectorization = tuning.slp_vectorization = False  # done by hand
+    tuning.loop_unrolling = getattr(function, "unroll_loops", False)
     passes = llvm.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(module, passes)
     return signature, module

@@ -84,6 +84,28 @@ def store_first(p: Ptr, v: Vec, count: Operand) -> None:
     write(p, v, v.lanes, count)
 
 
+def _addresses(p: Ptr, stride: Operand, lanes: int) -> ir.Value:
+    offsets = cast(lane_numbers(lanes), I64) * (coerce(stride, I64, 0) * (p.element.bits // 8))
+    return building.builder.inttoptr((offsets + address(p)).value, ir.VectorType(_BYTES, lanes))
+
+
+@traced
+def gather(p: Ptr, stride: Operand, count: Operand, lanes: int | None = None) -> Vec:
+    """`load_first` for elements that lie `stride` apart."""
+    lanes = lanes or native_lanes()
+    zeros = constant(0, U16 if p.element in (F16, BF16) else p.element, lanes)
+    arguments = _addresses(p, stride, lanes), _first(count, lanes), zeros.value
+    v = zeros.like(call_llvm(f"llvm.masked.gather.{zeros.suffix}.v{lanes}p0", zeros.value.type, *arguments))
+    return widen(v, p.element) if p.element in (F16, BF16) else v
+
+
+@traced
+def scatter(p: Ptr, stride: Operand, v: Vec, count: Operand) -> None:
+    v = _in_memory_form(v, p.element, v.lanes)
+    arguments = v.value, _addresses(p, stride, v.lanes), _first(count, v.lanes)
+    call_llvm(f"llvm.masked.scatter.{v.suffix}.v{v.lanes}p0", ir.VoidType(), *arguments)
+
+
 @traced
 def store_past_cache(p: Ptr, v: Vec) -> None:
     """A store to an address aligned to the vector's size. End a run of them with `fence`."""

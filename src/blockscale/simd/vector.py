@@ -18,21 +18,25 @@ from blockscale.simd.arithmetic import (
     sqrt,
     where,
 )
-from blockscale.simd.bridge import compiled, traced
+from blockscale.simd.bridge import compiled, traced, unroll_loops
+from blockscale.simd.elementary import exp_of_negative, log
 from blockscale.simd.halves import narrow, round_to, widen
 from blockscale.simd.memory import (
     address,
     fence,
+    gather,
     load,
     load_first,
     pointer,
     prefetch,
+    scatter,
     stack,
     store,
     store_first,
     store_past_cache,
     vectors,
 )
+from blockscale.simd.products import dot_bf16_pairs, dot_bytes
 from blockscale.simd.shuffles import (
     concatenate,
     fold,

@@ -45,7 +45,6 @@ def _round_to_6_bits(values: Ptr, _: Ptr, codes: Ptr) -> Vec:
 
 
 class FamilySteps(Steps):
-    zero_point = 0
     needs_row_variance = False
 
     def __init__(self, fmt: AffineKFormat) -> None:

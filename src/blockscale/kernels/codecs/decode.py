@@ -41,7 +41,7 @@ def tile_decoder(steps: Steps) -> Callable[..., None]:
     @traced
     def expand(quad: Ptr, scale: Ptr, offset: Ptr, values: Ptr) -> None:
         for i in range(4):
-            level = bitcast((quad[0] >> 8 * i) & 0xFF, I32) - steps.zero_point
+            level = bitcast((quad[0] >> 8 * i) & 0xFF, I32) - fmt.zero_point
             values[i] = convert(level, F32) * scale[0] + offset[0]
 
     @compiled

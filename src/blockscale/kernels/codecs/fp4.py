@@ -44,14 +44,12 @@ def _level(t: Vec) -> Vec:
 
 
 class FamilySteps(Steps):
-    zero_point = 12
-
     def __init__(self, fmt: Fp4Format) -> None:
         self.fmt = fmt
 
     def quad(self, tile: Tile, quad: int) -> Vec:
         codes = bitcast(tile.plane("codes", 4, self.fmt.group_size // 2, quad), U8)
-        return bitcast(lookup([level + self.zero_point for level in LEVELS], codes), U32)
+        return bitcast(lookup([level + self.fmt.zero_point for level in LEVELS], codes), U32)
 
     def scale(self, tile: Tile, group: int) -> tuple[Vec, None]:
         return self._scale_value(tile["scales", group]), None

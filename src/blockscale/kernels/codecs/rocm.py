@@ -56,7 +56,6 @@ def _wrapped(t: Vec) -> Vec:
 class FamilySteps(Steps):
     def __init__(self, fmt: RocmFormat) -> None:
         self.fmt = fmt
-        self.zero_point = -min(fmt.levels)
         self.variance_skips_non_finite = fmt.bits != 4
         self.is_linear = fmt.bits > 4
 
@@ -69,7 +68,7 @@ class FamilySteps(Steps):
         )
         if bits == 6:
             return bitcast(where(codes > 31, -codes & 31, codes + 32), U32)
-        return bitcast(lookup([level + self.zero_point for level in self.fmt.levels], codes), U32)
+        return bitcast(lookup([level + self.fmt.zero_point for level in self.fmt.levels], codes), U32)
 
     def scale(self, tile: Tile, group: int) -> tuple[Vec, None]:
         e = tile["scales", group]
@@ -79,7 +78,7 @@ class FamilySteps(Steps):
         """For the linear types t has a sign; for the others it is a magnitude."""
         fmt = self.fmt
         if self.is_linear:
-            return round_away(clamp(_wrapped(t) if may_wrap else t, max(-self.zero_point, -127), fmt.top))
+            return round_away(clamp(_wrapped(t) if may_wrap else t, max(-self.fmt.zero_point, -127), fmt.top))
         if fmt.bits == 2:
             return where(t > 2.5, 4.0, 1.0)
         return round_on_widening_grid(minimum(t, fmt.top), _KNEES[fmt.bits])

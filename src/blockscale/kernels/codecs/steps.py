@@ -14,7 +14,6 @@ class Steps(ABC):
     """The decode step is `quad` and `scale`, which are traced. The encode step is `encoder`."""
 
     fmt: Any
-    zero_point: int  # added to a level so that it is not negative
     needs_row_variance = True  # when there is an importance vector
     variance_skips_non_finite = False
 

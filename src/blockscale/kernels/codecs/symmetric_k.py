@@ -26,7 +26,6 @@ from blockscale.simd.vector import (
 
 
 class FamilySteps(Steps):
-    zero_point = 32
     needs_row_variance = False
 
     def __init__(self, fmt: SymmetricKFormat) -> None:

@@ -35,7 +35,6 @@ def _truncate(v: Vec) -> Vec:
 class FamilySteps(Steps):
     def __init__(self, fmt: UniformFormat) -> None:
         self.fmt = fmt
-        self.zero_point = 0 if fmt.affine else fmt.half
 
     def quad(self, tile: Tile, quad: int) -> Vec:
         if self.fmt.bits == 8:

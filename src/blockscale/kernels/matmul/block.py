@@ -1,0 +1,111 @@
+"""The base block: base_m × base_n sums held in registers."""
+
+from collections.abc import Callable
+
+from blockscale.kernels.matmul.problem import Types
+from blockscale.simd.vector import (
+    F32,
+    Ptr,
+    Vec,
+    building,
+    compiled,
+    dot_bf16_pairs,
+    load,
+    load_first,
+    minimum,
+    multiply_add,
+    native_lanes,
+    pointer,
+    splat,
+    stack,
+    store,
+    store_first,
+    traced,
+)
+
+
+def block_multiplier(types: Types, base_m: int, base_n: int, b_in_place: bool) -> Callable[..., None]:
+    """Compiled `multiply(a, b, words, rows, columns, partial, result)`.
+
+    `a` is a pointer, a row stride and a word stride; `b` a pointer and a word stride. `partial` is the
+    sums of the earlier blocks along K: a pointer, and whether there are any, and whether more follow.
+    `result` is a pointer, a row stride, a pointer to the bias, and whether to add it.
+    """
+    lanes = native_lanes()
+    vectors, count = base_n // lanes, base_m * base_n // lanes
+    paired = types.k_per_word(building.isa) == 2
+
+    @traced
+    def clear(sums: Ptr) -> None:
+        for i in range(count):
+            sums[i] = 0.0
+
+    @traced
+    def add_products(sums: Ptr, a: tuple, b: tuple, word: Vec, rows: Vec, columns: Vec | None) -> None:
+        """Rows past the last repeat it."""
+        line = b[0] + word * b[1]
+        right = [
+            load(line + j) if columns is None else load_first(line + j, columns - j)
+            for j in range(0, base_n, lanes)
+        ]
+        for i in range(base_m):
+            left = splat((a[0] + minimum(i, rows - 1) * a[1])[word * a[2]])
+            for j in range(vectors):
+                old = sums[i * vectors + j]
+                sums[i * vectors + j] = (
+                    dot_bf16_pairs(old, left, right[j]) if paired else multiply_add(left, right[j], old)
+                )
+
+    @traced
+    def add_partial(sums: Ptr, partial: Ptr) -> None:
+        for i in range(count):
+            sums[i] += load(partial + i * lanes)
+
+    @traced
+    def save(sums: Ptr, to: Ptr) -> None:
+        for i in range(count):
+            store(to + i * lanes, sums[i])
+
+    @traced
+    def add_bias(sums: Ptr, bias: Ptr, columns: Vec) -> None:
+        for j in range(vectors):
+            line = load_first(bias + j * lanes, columns - j * lanes)
+            for i in range(base_m):
+                sums[i * vectors + j] += line
+
+    @traced
+    def store_whole(sums: Ptr, out: Ptr, stride: Vec) -> None:
+        for i in range(count):
+            store(out + (i // vectors * stride + i % vectors * lanes), sums[i])
+
+    @compiled
+    def multiply(
+        a: tuple, b: tuple, words: int, rows: int, columns: int, partial: tuple, result: tuple
+    ) -> None:
+        sums = stack(count)
+        clear(sums)
+        if b_in_place and columns < base_n:
+            for word in range(words):
+                add_products(sums, a, b, word, rows, columns)
+        else:
+            for word in range(words):
+                add_products(sums, a, b, word, rows, None)
+        earlier, has_earlier, has_later = partial
+        out, stride, bias, has_bias = result
+        if has_earlier:
+            add_partial(sums, earlier)
+        if has_later:
+            save(sums, earlier)
+            return
+        if has_bias:
+            add_bias(sums, bias, columns)
+        if rows == base_m and columns == base_n:
+            store_whole(sums, out, stride)
+        else:
+            spilled = stack(count)
+            save(sums, pointer(spilled, F32))
+            for i in range(rows):
+                for j in range(0, columns, lanes):
+                    store_first(out + (i * stride + j), spilled[i * vectors + j // lanes], columns - j)
+
+    return multiply

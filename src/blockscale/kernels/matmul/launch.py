@@ -1,0 +1,66 @@
+"""A plan bound to its kernel, ready to run on buffers."""
+
+import struct
+import threading
+
+import numpy as np
+
+from blockscale.kernels.matmul.plan import Plan, check_plan, record_for, scratch_bytes
+from blockscale.kernels.matmul.problem import CONSTANT_FIELDS, Record, Types
+from blockscale.simd.cache import load_kernel
+from blockscale.simd.isa import Isa
+from blockscale.simd.pool import parallel
+
+_RECORD = struct.Struct(f"{len(Record._fields)}q")
+_local = threading.local()
+
+
+def scratch_address(size: int) -> int:
+    """This thread's scratch memory. It is kept, since fresh pages would cost more than a small product."""
+    if getattr(_local, "size", -1) < size:
+        _local.memory = np.empty(size + 64, np.uint8)
+        _local.size, _local.address = size, -(-_local.memory.ctypes.data // 64) * 64
+    return _local.address
+
+
+class Multiplier:
+    """`numbers` are the Record's fields that a plan lacks. With `bounded`, its sizes are upper bounds."""
+
+    def __init__(
+        self, plan: Plan, types: Types, isa: Isa, threads: int, bounded: bool = False, **numbers: int
+    ) -> None:
+        check_plan(plan, types, isa)
+        shares = -(-numbers["m"] // plan.core_m) * -(-numbers["n"] // plan.core_n)
+        self.plan = plan
+        self.record = record = record_for(plan, workers=max(1, min(threads, shares)), **numbers)
+        self.scratch_bytes = record.workers * scratch_bytes(plan, types, isa)
+        is_static = plan.mode == "static"
+        self.constants = (
+            types,
+            (plan.base_m, plan.base_n),
+            (plan.depth_a == 0, plan.depth_b == 0),
+            tuple(record[: CONSTANT_FIELDS["bounded" if is_static and bounded else plan.mode]]),
+            (record.m, record.n, record.k) if is_static and bounded else None,
+        )
+        self.kernel = load_kernel("kernels.matmul.kernel:multiplication", *self.constants, isa=isa)
+        self._words = None if is_static and not bounded else np.array(record, np.int64)
+        self.record_argument = () if self._words is None else (self._words.ctypes.data,)
+
+    def __call__(self, a: int, b: int, bias: int, out: int, **numbers: int) -> None:
+        """Run on these addresses. `numbers` replace fields that are not constants, for this call."""
+        record = self.record_argument
+        if numbers:
+            words = np.frombuffer(_RECORD.pack(*self.record._replace(**numbers)), np.int64)
+            record = (words.ctypes.data,)
+        workers = self.record.workers
+        parallel(
+            self.kernel,
+            workers,
+            a,
+            b,
+            bias,
+            out,
+            scratch_address(self.scratch_bytes),
+            *record,
+            threads=workers,
+        )

@@ -1,0 +1,48 @@
+"""Run a reduction on NumPy arrays."""
+
+import numpy as np
+
+from blockscale.kernels.reduce.geometry import STRIP, geometry
+from blockscale.simd.cache import load_kernel
+from blockscale.simd.pool import parallel
+
+# Passes over each slice, and whether the result has the input's shape. operations.py has the formulas,
+# but importing it would import Numba.
+SHAPES = {
+    "sum": (1, False),
+    "mean": (1, False),
+    "var": (2, False),
+    "logsumexp": (2, False),
+    "softmax": (2, True),
+    "log_softmax": (2, True),
+    "cumsum": (1, True),
+    "rms_norm": (1, True),
+    "layer_norm": (2, True),
+}
+_ELEMENTS_PER_GRAIN = 2**16
+
+
+def reduce_into(
+    out: np.ndarray,
+    name: str,
+    x: np.ndarray,
+    dims: tuple[int, ...],
+    parameter: float = 0.0,
+    weight: np.ndarray | None = None,
+    bias: np.ndarray | None = None,
+) -> None:
+    """`out` is contiguous. So are `weight` and `bias`: float32, or float64 for a float64 result."""
+    if out.size == 0:
+        return
+    passes, maps = SHAPES[name]
+    plan = geometry(x.shape, tuple(stride // x.itemsize for stride in x.strides), dims, maps)
+    kernel = load_kernel("kernels.reduce.kernel:reduction", name, x.dtype.name, out.dtype.name, plan.walk)
+    items, stages, partials = plan.tasks * plan.segments, 1, None
+    if plan.segments > 1:
+        stages, partials = passes + 1, np.empty((items, 2, STRIP if plan.walk.across else kernel.isa.lanes))
+    addresses = [
+        0 if array is None else array.ctypes.data for array in (x, out, weight, bias, partials, plan.record)
+    ]
+    grain = max(1, _ELEMENTS_PER_GRAIN // max(plan.elements, 1))
+    for stage in range(stages):
+        parallel(kernel, items, *addresses, stage, parameter, grain=grain)

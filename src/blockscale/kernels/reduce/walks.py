@@ -1,0 +1,247 @@
+"""The two ways over memory. Each gives compiled `accumulate` and `apply` functions for an operation.
+
+Both take a range of units, and pointers to one statistic vector for each vector of the task's width.
+"""
+
+from collections.abc import Callable
+
+from blockscale.kernels.reduce.geometry import (
+    LANE_OUT_STRIDE,
+    LANE_SIZE,
+    LANE_STRIDE,
+    PIECE,
+    REDUCED,
+    STRIP,
+    TERMS,
+    Walk,
+)
+from blockscale.kernels.reduce.operations import Operation, Pass
+from blockscale.simd.vector import (
+    F32,
+    F64,
+    INFINITY,
+    Element,
+    Ptr,
+    Vec,
+    address,
+    compiled,
+    convert,
+    fold,
+    gather,
+    lane,
+    lane_numbers,
+    load,
+    load_first,
+    maximum,
+    minimum,
+    native_lanes,
+    prefetch,
+    scatter,
+    shuffle,
+    splat,
+    stack,
+    store,
+    store_first,
+    traced,
+    where,
+)
+
+_ROWS_AHEAD = 2  # of a strip: the hardware's prefetcher does not follow the jump between rows
+
+
+@compiled
+def locate(axes: Ptr, index: int) -> tuple[int, int]:
+    """The offsets in the input and the output of a flat index over a list of axes."""
+    offset, out_offset = 0, 0
+    for number in range(axes[0]):
+        axis = axes + (1 + 3 * number)
+        position = index
+        if number + 1 < axes[0]:
+            index, position = divmod(index, axis[0])
+        offset, out_offset = offset + position * axis[1], out_offset + position * axis[2]
+    return offset, out_offset
+
+
+def combiner(step: Pass) -> tuple[float, Callable[..., Vec]]:
+    """A pass's starting value, and traced `combine(total, term)`."""
+    if step.takes_maximum:
+        return -INFINITY, traced(lambda total, term: maximum(term, total))
+    return 0.0, traced(lambda total, term: total + term)
+
+
+class _Walker:
+    def __init__(self, operation: Operation, walk: Walk, working: Element) -> None:
+        self.operation, self.working = operation, working
+        lanes = native_lanes()
+
+        @traced
+        def fetch(x: Ptr, stride: Vec, i: Vec, count: Vec | None) -> Vec:
+            """A `count` of None is a whole vector."""
+            if walk.gathers:
+                return convert(gather(x + i * stride, stride, lanes if count is None else count), working)
+            return convert(load(x + i) if count is None else load_first(x + i, count), working)
+
+        @traced
+        def put(out: Ptr, stride: Vec, i: Vec, count: Vec | None, v: Vec) -> None:
+            if walk.scatters:
+                scatter(out + i * stride, stride, v, lanes if count is None else count)
+            elif count is None:
+                store(out + i, v)
+            else:
+                store_first(out + i, v, count)
+
+        self.fetch, self.put = fetch, put
+        self.mapped = traced(lambda x, a, b: operation.map and operation.map(x, a, b))
+
+
+class AlongWalker(_Walker):
+    """The lanes hold one slice's elements. A unit is a piece of a run along the lane axis."""
+
+    vectors = 1
+
+    def accumulator(self, step: Pass) -> Callable[..., None]:
+        fetch, working, lanes = self.fetch, self.working, native_lanes()
+        term, (neutral, combine) = traced(lambda x, a: step.term(x, a)), combiner(step)
+        combine_lanes = traced(lambda v: splat(fold(v, combine), F64))
+
+        @compiled
+        def accumulate(x: Ptr, record: Ptr, _: int, first: int, last: int, a: Ptr, totals: Ptr) -> None:
+            stride, found = record[LANE_STRIDE], a[0]
+            total = splat(neutral, F64)
+            for unit in range(first, last):
+                run, start, stop = _piece(x, record, unit)
+                s0 = s1 = s2 = s3 = splat(neutral, working)
+                whole = stop - (stop - start) % (4 * lanes)
+                for i in range(start, whole, 4 * lanes):
+                    s0 = combine(s0, term(fetch(run, stride, i, None), found))
+                    s1 = combine(s1, term(fetch(run, stride, i + lanes, None), found))
+                    s2 = combine(s2, term(fetch(run, stride, i + 2 * lanes, None), found))
+                    s3 = combine(s3, term(fetch(run, stride, i + 3 * lanes, None), found))
+                for i in range(whole, stop, lanes):
+                    last_terms = term(fetch(run, stride, i, stop - i), found)
+                    s0 = combine(s0, where(lane_numbers() < stop - i, last_terms, neutral))
+                total = combine(total, convert(combine(combine(s0, s1), combine(s2, s3)), F64))
+            totals[0] = combine_lanes(total)
+
+        return accumulate
+
+    def applier(self) -> Callable[..., None]:
+        fetch, put, operation, lanes = self.fetch, self.put, self.operation, native_lanes()
+        is_scan, is_affine = operation.is_scan, operation.is_affine
+        mapped, last_lane = self.mapped, traced(lambda v: splat(lane(v, lanes - 1), F64))
+
+        @traced
+        def running_sums(v: Vec) -> Vec:
+            for distance in (2**i for i in range(lanes.bit_length() - 1)):
+                v += shuffle(splat(0.0, v.element), v, range(lanes - distance, 2 * lanes - distance))
+            return v
+
+        @traced
+        def coefficients(p: Ptr, i: Vec, count: Vec | None) -> Vec:
+            return convert(load(p + i) if count is None else load_first(p + i, count), self.working)
+
+        @compiled
+        def apply_once(
+            x: Ptr, out: Ptr, record: Ptr, i: int, count: int | None, a: Ptr, b: Ptr, affine: tuple
+        ) -> None:
+            v = mapped(fetch(x, record[LANE_STRIDE], i, count), a[0], b[0])
+            if is_scan:
+                v = a[0] + running_sums(v)
+                a[0] = last_lane(v)
+            if is_affine:
+                weight, bias = affine
+                v = v * coefficients(weight, i, count) if address(weight) else v
+                v = v + coefficients(bias, i, count) if address(bias) else v
+            put(out, record[LANE_OUT_STRIDE], i, count, v)
+
+        @compiled
+        def apply(
+            x: Ptr, out: Ptr, record: Ptr, _: int, first: int, last: int, a: Ptr, b: Ptr, affine: tuple
+        ) -> None:
+            """A map has one reduced axis, so the units are the pieces of one run."""
+            stop = minimum(last * PIECE, record[LANE_SIZE])
+            whole = stop - stop % lanes
+            for i in range(first * PIECE, whole, lanes):
+                apply_once(x, out, record, i, None, a, b, affine)
+            if whole < stop:
+                apply_once(x, out, record, whole, stop - whole, a, b, affine)
+
+        return apply
+
+
+@compiled
+def _piece(x: Ptr, record: Ptr, unit: int) -> tuple[Ptr, int, int]:
+    size = record[LANE_SIZE]
+    run, piece = (0, unit) if record[REDUCED] == 0 else divmod(unit, (size + PIECE - 1) // PIECE)
+    return x + locate(record + REDUCED, run)[0], piece * PIECE, minimum(piece * PIECE + PIECE, size)
+
+
+class AcrossWalker(_Walker):
+    """The lanes hold a strip of neighbouring slices. A unit is one element of each."""
+
+    @property
+    def vectors(self) -> int:
+        return STRIP // native_lanes()
+
+    def accumulator(self, step: Pass) -> Callable[..., None]:
+        fetch, working, lanes, vectors = self.fetch, self.working, native_lanes(), self.vectors
+        term, (neutral, combine) = traced(lambda x, a: step.term(x, a)), combiner(step)
+
+        @compiled
+        def accumulate(x: Ptr, record: Ptr, width: int, first: int, last: int, a: Ptr, totals: Ptr) -> None:
+            stride, whole, used = record[LANE_STRIDE], width // lanes, (width + lanes - 1) // lanes
+            ahead = _ROWS_AHEAD * record[REDUCED + 2]
+            sums = stack(vectors, working)
+            for j in range(used):
+                totals[j] = neutral
+            for chunk in range(first, last, TERMS):
+                for j in range(used):
+                    sums[j] = neutral
+                for unit in range(chunk, minimum(chunk + TERMS, last)):
+                    row = x + locate(record + REDUCED, unit)[0]
+                    for j in range(whole):
+                        prefetch(row + (ahead + j * lanes))
+                        sums[j] = combine(sums[j], term(fetch(row, stride, j * lanes, None), a[j]))
+                    if whole < used:
+                        tail = fetch(row, stride, whole * lanes, width % lanes)
+                        sums[whole] = combine(sums[whole], term(tail, a[whole]))
+                for j in range(used):
+                    totals[j] = combine(totals[j], convert(sums[j], F64))
+
+        return accumulate
+
+    def applier(self) -> Callable[..., None]:
+        fetch, put, operation, lanes = self.fetch, self.put, self.operation, native_lanes()
+        is_scan, is_affine = operation.is_scan, operation.is_affine
+
+        @traced
+        def apply_once(
+            x: Ptr, out: Ptr, strides: tuple, j: Vec, count: Vec | None, a: Ptr, b: Ptr, affine: tuple
+        ) -> None:
+            v = self.mapped(fetch(x, strides[0], j * lanes, count), a[j], b[j])
+            if is_scan:
+                v = a[j] = a[j] + v
+            put(out, strides[1], j * lanes, count, v * affine[0] + affine[1] if is_affine else v)
+
+        @compiled
+        def apply(
+            x: Ptr, out: Ptr, record: Ptr, width: int, first: int, last: int, a: Ptr, b: Ptr, affine: tuple
+        ) -> None:
+            strides, (weights, biases) = (record[LANE_STRIDE], record[LANE_OUT_STRIDE]), affine
+            ahead = _ROWS_AHEAD * record[REDUCED + 2]
+            for unit in range(first, last):
+                offset, out_offset = locate(record + REDUCED, unit)
+                row, out_row = x + offset, out + out_offset
+                line = weights[unit] if address(weights) else 1.0, biases[unit] if address(biases) else -0.0
+                for j in range(width // lanes):
+                    prefetch(row + (ahead + j * lanes))
+                    apply_once(row, out_row, strides, j, None, a, b, line)
+                if width % lanes:
+                    apply_once(row, out_row, strides, width // lanes, width % lanes, a, b, line)
+
+        return apply
+
+
+def walker_for(operation: Operation, walk: Walk, target: Element) -> AlongWalker | AcrossWalker:
+    working = F64 if operation.in_float64 or target == F64 else F32
+    return (AcrossWalker if walk.across else AlongWalker)(operation, walk, working)

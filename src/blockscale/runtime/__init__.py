@@ -1,0 +1,1 @@
+"""Run a model: generation, evaluation and activation statistics."""

@@ -1,0 +1,47 @@
+"""exp and log on vectors, with no call into a maths library."""
+
+import math
+from collections.abc import Sequence
+
+from blockscale.simd.arithmetic import bitcast, convert, maximum, multiply_add, where
+from blockscale.simd.bridge import traced
+from blockscale.simd.values import F32, F64, I32, I64, Vec
+
+# By type: its integer twin, mantissa bits, exponent bias, and the degree that Taylor's series needs.
+_PRECISIONS = {F32: (I32, 23, 127, 7), F64: (I64, 52, 1023, 13)}
+_LN2_HIGH = 0.693359375  # 9 bits, so that its product with an exponent is exact
+_LN2_LOW = -2.1219444005469058e-4
+_HEADROOM = 64  # keeps the power of two normal while the result is subnormal
+
+
+def _polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
+    """The lowest power first."""
+    result = multiply_add(x, coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        result = multiply_add(result, x, coefficient)
+    return result
+
+
+@traced
+def exp_of_negative(x: Vec) -> Vec:
+    """exp(x) for x ≤ 0 or NaN, within two units in the last place."""
+    integer, mantissa, bias, degree = _PRECISIONS[x.element]
+    underflow = -(bias + mantissa) * math.log(2)
+    bounded = maximum(underflow, x)
+    rounder = 1.5 * 2**mantissa + bias + _HEADROOM
+    shifted = multiply_add(bounded, 1 / math.log(2), rounder)  # its low bits are the biased exponent
+    n = shifted - rounder
+    rest = multiply_add(n, -_LN2_LOW, multiply_add(n, -_LN2_HIGH, bounded))
+    power = where(x < underflow, 0.0, bitcast(bitcast(shifted, integer) << mantissa, x.element))
+    return _polynomial(rest, [1 / math.factorial(k) for k in range(degree + 1)]) * power * 2.0**-_HEADROOM
+
+
+@traced
+def log(x: Vec) -> Vec:
+    """The natural logarithm of a positive, normal float64, or of NaN."""
+    bits = bitcast(x, I64)
+    exponent = (bits - 0x3FE6A09E667F3BCD) >> 52  # leaves a mantissa between 1/√2 and √2
+    mantissa = bitcast(bits - (exponent << 52), F64)
+    z = (mantissa - 1) / (mantissa + 1)
+    twice_atanh = z * _polynomial(z * z, [2 / k for k in range(1, 23, 2)])
+    return where(x != x, x, multiply_add(convert(convert(exponent, I32), F64), math.log(2), twice_atanh))

@@ -1,0 +1,118 @@
+"""Tiling plans for `blockscale.matmul`: see one, tune one, or bind one to a shape."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from blockscale.kernels.matmul import tuning
+from blockscale.kernels.matmul.plan import Plan
+from blockscale.ops.arrays import Array, DTypeLike, address_of, as_array, deliver, result_buffer
+from blockscale.ops.matmul import check_tiling, matmul, multiplier_for
+from blockscale.ops.matrices import Problem, bias_vector, float_name, pose, product_dtype
+from blockscale.simd.isa import active_isa
+from blockscale.simd.threads import default_threads
+
+__all__ = ["Plan", "Prepared", "plan", "prepare", "tune"]
+
+
+def plan(a: Array, b: Array, *, dtype: DTypeLike = None) -> Plan:
+    """The plan that `matmul` uses for matrices like these: a tuned one if there is one."""
+    problem = _problem(a, b, dtype)
+    return tuning.best_known_plan(problem.shape, problem.types, active_isa(), default_threads())
+
+
+def tune(a: Array, b: Array, *, dtype: DTypeLike = None) -> Plan:
+    """Time some twenty plans on these matrices. From now on `matmul` uses the best on this CPU."""
+    problem, out = _problem(a, b, dtype), matmul(a, b, dtype=dtype, tiling="dynamic")
+    if 0 in problem.shape:
+        return plan(a, b, dtype=dtype)
+
+    def bind(candidate: Plan) -> Callable[[], Array]:
+        prepared = prepare(a, b, dtype=dtype, tiling=candidate)
+        return lambda: prepared(a, b, out=out)
+
+    best = tuning.tune(problem.shape, problem.types, active_isa(), default_threads(), bind)
+    multiplier_for.cache_clear()
+    return best
+
+
+def prepare(
+    a: Array,
+    b: Array,
+    *,
+    bias: Array = None,
+    dtype: DTypeLike = None,
+    tiling: str | Plan = "static",
+    bounds: tuple[int, int, int] | None = None,
+) -> "Prepared":
+    """Plan and compile for matrices of these shapes, strides and types, and for a bias if one is given.
+
+    With `bounds`, any M, N and K up to those three will do, and any strides of the same orientation.
+    """
+    check_tiling(tiling)
+    problem = _problem(a, b, dtype, bias is not None)
+    if bounds is not None:
+        if len(bounds) != 3 or not all(isinstance(bound, int | np.integer) and bound > 0 for bound in bounds):
+            raise ValueError(f"bounds is {bounds!r}; give three positive integers, for M, N and K")
+        m, n, k = map(int, bounds)
+        problem = Problem(problem.types, m, n, k, 0, 0, 0, problem.has_bias)
+    return Prepared(problem, tiling, bounds is not None, (as_array(a, "a"), as_array(b, "b")))
+
+
+class Prepared:
+    """What `prepare` returns. Call it as `prepared(a, b, bias=None, out=None)`, from any thread."""
+
+    def __init__(
+        self, problem: Problem, tiling: str | Plan, bounded: bool, examples: tuple[np.ndarray, ...]
+    ) -> None:
+        self._problem, self._bounded, self._dtype = problem, bounded, np.dtype(problem.types.out)
+        self._multiplier = multiplier_for(problem, tiling, active_isa(), default_threads(), bounded)
+        self._expected = _signature(*examples)
+        self._copies = not all(x.itemsize in x.strides or 1 in x.shape for x in examples)
+
+    @property
+    def plan(self) -> Plan:
+        return self._multiplier.plan
+
+    def __call__(self, a: Array, b: Array, *, bias: Array = None, out: Array = None) -> Array:
+        left, right, problem = as_array(a, "a"), as_array(b, "b"), self._problem
+        if (bias is not None) != problem.has_bias:
+            raise ValueError(f"this product was prepared {'with' if problem.has_bias else 'without'} a bias")
+        if self._bounded:
+            left, right, problem = self._within_bounds(left, right)
+        elif (found := _signature(left, right)) != self._expected:
+            raise ValueError(
+                f"this product was prepared for (shape, strides, dtype) {self._expected}, not {found}"
+            )
+        elif self._copies:
+            left, right, _ = pose(left, right, self._dtype, bias is not None)
+        offsets = bias_vector(bias, problem.n)
+        inputs = (left, right) if offsets is None else (left, right, offsets)
+        result = result_buffer((problem.m, problem.n), self._dtype, out, *inputs)
+        if result.size:
+            numbers = problem.numbers if self._bounded else {}
+            self._multiplier(
+                address_of(left), address_of(right), address_of(offsets), address_of(result), **numbers
+            )
+        return deliver(result, out, a)
+
+    def _within_bounds(self, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray, Problem]:
+        built = self._problem
+        a, b, problem = pose(a, b, self._dtype, bool(built.has_bias), like=built.types)
+        if any(size > bound for size, bound in zip(problem.shape, built.shape, strict=True)):
+            raise ValueError(
+                f"this product was prepared for M, N and K up to {built.shape}, not {problem.shape}"
+            )
+        if problem.types != built.types:
+            raise ValueError(f"this product was prepared for {built.types[:2]}, not {problem.types[:2]}")
+        return a, b, problem
+
+
+def _signature(*matrices: np.ndarray) -> list[tuple]:
+    return [(matrix.shape, matrix.strides, matrix.dtype) for matrix in matrices]
+
+
+def _problem(a: Array, b: Array, dtype: DTypeLike, has_bias: bool = False) -> Problem:
+    left, right = as_array(a, "a"), as_array(b, "b")
+    float_name(left.dtype, "a")
+    return pose(left, right, product_dtype(left.dtype, right.dtype, dtype, None), has_bias)[2]

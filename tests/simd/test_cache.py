@@ -1,0 +1,57 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import blockscale
+from blockscale import BlockscaleError
+from blockscale.simd.isa import active_isa
+
+PROGRAM = """
+import sys, numpy as np, blockscale
+print(blockscale.encode(np.arange(32.0), "q8_0")[-1], "numba" in sys.modules)
+"""
+
+
+def start(cache, **environment):
+    environment = os.environ | {"BLOCKSCALE_CACHE_DIR": str(cache)} | environment
+    return subprocess.Popen(
+        [sys.executable, "-c", PROGRAM], env=environment, stdout=subprocess.PIPE, text=True
+    )
+
+
+def compiles(process):
+    code, compiled = process.communicate()[0].split()
+    assert code == "127"
+    return compiled == "True"
+
+
+def test_two_processes_fill_one_cache_and_damage_is_mended(tmp_path):
+    assert any([compiles(process) for process in [start(tmp_path), start(tmp_path)]])  # noqa: C419
+    assert not compiles(start(tmp_path))
+    (entry,) = (tmp_path / "kernels").iterdir()
+    entry.write_bytes(entry.read_bytes()[:-9])
+    assert compiles(start(tmp_path))
+    assert not compiles(start(tmp_path))
+
+
+def test_a_cache_that_cannot_be_written(tmp_path):
+    (tmp_path / "file").touch()
+    assert compiles(start(tmp_path / "file" / "cache"))
+
+
+def test_an_edit_to_a_callee_in_another_file_recompiles(tmp_path):
+    copy = shutil.copytree(Path(blockscale.__file__).parent, tmp_path / "site" / "blockscale")
+    assert compiles(start(tmp_path, PYTHONPATH=str(copy.parent)))
+    with (copy / "kernels" / "codecs" / "tile.py").open("a") as source:
+        source.write("# edited\n")
+    assert compiles(start(tmp_path, PYTHONPATH=str(copy.parent)))
+
+
+def test_an_unknown_path_is_refused(monkeypatch):
+    monkeypatch.setenv("BLOCKSCALE_ISA", "mmx")
+    with pytest.raises(BlockscaleError, match="portable"):
+        active_isa()

@@ -1,0 +1,43 @@
+import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from blockscale.simd.compiler import compile_kernel
+from blockscale.simd.isa import active_isa
+from blockscale.simd.loader import Kernel
+from blockscale.simd.pool import parallel
+from blockscale.simd.vector import F64, Ptr, pointer
+
+
+def add_to_each(start: int, stop: int, counts: Ptr, amount: float) -> None:
+    for i in range(start, stop):
+        pointer(counts, F64)[i] += amount
+
+
+@pytest.fixture(scope="module")
+def kernel():
+    return Kernel(compile_kernel(lambda: add_to_each, active_isa()), active_isa())
+
+
+def visit_all(kernel, seed):
+    rng = np.random.default_rng(seed)
+    for items, grain, threads in rng.integers([0, 1, 1], [5000, 40, 6], (300, 3)).tolist():
+        counts = np.zeros(items + 1)
+        parallel(kernel, items, counts.ctypes.data, 0.5, grain=grain, threads=threads)
+        assert counts.tolist() == [0.5] * items + [0]
+
+
+def test_every_item_is_done_once_whoever_calls(kernel):
+    with ThreadPoolExecutor(3) as callers:
+        list(callers.map(visit_all, [kernel] * 3, range(3)))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_gets_a_pool_of_its_own(kernel):
+    visit_all(kernel, 0)
+    child = multiprocessing.get_context("fork").Process(target=visit_all, args=(kernel, 1))
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
