@@ -1,0 +1,99 @@
+"""The fused cast-and-transpose kernel.
+
+A tile's codes wait on the stack with four rows to a 32-bit word, so a square of words transposes into
+whole vectors of output. Large outputs go past the cache: their lines are far apart, and an ordinary store
+would first fetch each from memory.
+"""
+
+from collections.abc import Callable
+
+from blockscale.formats import FloatFormat
+from blockscale.formats.microscaling import MicroFormat
+from blockscale.kernels.mx import BLOCK, STRIP, TILE_ROWS
+from blockscale.kernels.mx.columns import TERM_WORDS, four_row_encoder, prefetch_rows
+from blockscale.kernels.mx.pieces import Pieces
+from blockscale.simd.vector import (
+    I16,
+    I32,
+    Ptr,
+    Vec,
+    address,
+    bitcast,
+    compiled,
+    fence,
+    load,
+    minimum,
+    native_lanes,
+    pointer,
+    shuffle,
+    stack,
+    store,
+    store_past_cache,
+    traced,
+    transpose,
+)
+
+_PITCH = STRIP + 16  # words; the extra line spreads a column of them over the cache's sets
+_TILE_WORDS = _PITCH * TILE_ROWS // 4
+_PREFETCH_ROWS = 8
+_STREAM_BYTES = 2**22
+
+
+def transposer(source_format: FloatFormat, fmt: MicroFormat) -> Callable[..., None]:
+    pieces = Pieces(source_format, fmt)
+    prepare, encode = four_row_encoder(pieces)
+    source_type, width, lanes, block_words = pieces.source, pieces.width, native_lanes(), BLOCK // 4
+    line_words = lanes * TILE_ROWS // 4
+
+    @traced
+    def pack(codes: tuple[Vec, ...], words: Ptr) -> None:
+        upper, lower = codes[0] | (codes[1] << 8), codes[2] | (codes[3] << 8)
+        if pieces.is_quick:
+            order = (i + side for i in range(width) for side in (0, width))
+            store(words, bitcast(shuffle(upper, lower, order), I32))
+        else:
+            store(words, upper | (lower << 16))
+
+    @traced
+    def transpose_square(words: Ptr, lines: Ptr) -> None:
+        for i, line in enumerate(transpose([load(words + i * _PITCH) for i in range(lanes)])):
+            store(lines + i * (TILE_ROWS // 4), line)
+
+    @compiled
+    def write_tile(words: Ptr, height: int, count: int, out: Ptr, stride: int, streams: bool) -> None:
+        lines = stack(line_words, I32, 0)
+        for column in range(0, count, lanes):
+            for word in range(0, height // 4, lanes):
+                transpose_square(words + (word * _PITCH + column), lines + word)
+            for i in range(lanes):
+                line, target = lines + i * (TILE_ROWS // 4), pointer(out + (column + i) * stride, I32)
+                if streams:
+                    for word in range(0, height // 4, lanes):
+                        store_past_cache(target + word, load(line + word))
+                else:
+                    for word in range(0, height // 4, block_words):
+                        store(target + word, load(line + word, block_words))
+
+    def cast_transpose(
+        start: int, stop: int, source: Ptr, rows: int, columns: int, scales: Ptr, scale_stride: int, out: Ptr
+    ) -> None:
+        """Tiles start..stop, numbered down each strip, so that neighbours write to the same pages."""
+        x = pointer(source, source_type)
+        words, terms = stack(_TILE_WORDS, I32, 0), stack(TERM_WORDS, I16, 0)
+        streams = rows * columns >= _STREAM_BYTES and (address(out) | rows) % 64 == 0
+        tiles_down = (rows + TILE_ROWS - 1) // TILE_ROWS
+        for tile in range(start, stop):
+            top, left = tile % tiles_down * TILE_ROWS, tile // tiles_down * STRIP
+            height, count = minimum(TILE_ROWS, rows - top), minimum(STRIP, columns - left)
+            for row in range(0, height, 4):
+                block_scales = scales + ((top + row) // BLOCK * scale_stride + left)
+                if row % BLOCK == 0:
+                    prepare(block_scales, count, terms)
+                here, packed = x + ((top + row) * columns + left), words + row // 4 * _PITCH
+                for i in range(0, count, width):
+                    prefetch_rows(here + (_PREFETCH_ROWS * columns + i), columns)
+                    pack(encode(here + i, columns, block_scales + i, terms + i), packed + i)
+            write_tile(words, height, count, out + (left * rows + top), rows, streams)
+        fence()
+
+    return cast_transpose
