@@ -32,11 +32,10 @@ class TerminalObserver(Observer):
         for warning in plan.warnings:
             warn(warning)
         self.warnings_shown = len(plan.warnings)
-        self._output = plan.shards[0].path
+        self.work_folder = work_folder(plan.shards[0].path)
 
     def started(self, stage: str, done: int, total: int) -> None:
         self.close()
-        self.work_folder = work_folder(self._output)
         if done:
             say(f"note: resuming an interrupted run at {done / total:.0%}", err=True)
         if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
