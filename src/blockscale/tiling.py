@@ -6,9 +6,10 @@ import numpy as np
 
 from blockscale.kernels.matmul import tuning
 from blockscale.kernels.matmul.plan import Plan
-from blockscale.ops.arrays import Array, DTypeLike, address_of, as_array, deliver, result_buffer
+from blockscale.ops.arrays import Array, DTypeLike, as_array, deliver, result_buffer
 from blockscale.ops.matmul import check_tiling, matmul, multiplier_for
 from blockscale.ops.matrices import Problem, bias_vector, float_name, pose, product_dtype
+from blockscale.simd.buffers import address_of
 from blockscale.simd.isa import active_isa
 from blockscale.simd.threads import default_threads
 

@@ -33,7 +33,8 @@ class RocmFormat(BlockFormat):
         return min(self.levels), self.top
 
     def invalid_blocks(self, data: np.ndarray) -> np.ndarray:
-        return self.blocks(data)["scales"].max(axis=1) > LAST_SCALE
+        scales = self.blocks(data)["scales"]
+        return np.maximum(scales[:, 0], scales[:, -1]) > LAST_SCALE
 
     def split(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray, None]:
         packed = blocks["codes"]

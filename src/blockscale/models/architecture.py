@@ -9,12 +9,20 @@ from typing import Any, ClassVar
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.lazy_array import LazyArray
+from blockscale.files.model import Model
 from blockscale.models import architectures
 from blockscale.models.config import Config
+from blockscale.models.forward.network import Network
+from blockscale.models.forward.settings import Settings
+from blockscale.models.forward.weights import Weights
 from blockscale.models.mapping import AnyRule
 
 # GGUF keys, less the architecture's prefix. An int is stored as u32, a float as f32, a list as i32s.
 Hyperparameters = dict[str, int | float | str | list[int]]
+
+
+class UnknownArchitectureError(BlockscaleError):
+    """There is no forward pass for this model."""
 
 
 class Architecture(ABC):
@@ -26,6 +34,7 @@ class Architecture(ABC):
     space_prefix: ClassVar[bool | None] = None  # where the architecture overrules its tokenizer's files
     may_omit_vocab_size: ClassVar[bool] = False  # then the embedding is cut to the tokenizer's size
     supports_mtp: ClassVar[bool] = False
+    network: ClassVar[type[Network]] = Network  # its forward pass
 
     layers: int  # without the MTP head
     vocab_size: int
@@ -78,6 +87,18 @@ def architecture_for(config: Config) -> type[Architecture]:
     raise BlockscaleError(
         f"{config.path}: cannot convert the architecture {label!r} (known: {known}); convert it with "
         "llama.cpp's convert_hf_to_gguf.py --outtype bf16, then quantize that GGUF"
+    )
+
+
+def network_for(model: Model, weights: Weights) -> Network:
+    settings = Settings(model)
+    for architecture in known_architectures():
+        if architecture.name == settings.architecture:
+            return architecture.network(settings, weights)
+    known = ", ".join(architecture.name for architecture in known_architectures())
+    raise UnknownArchitectureError(
+        f"{settings.source}: cannot run the architecture {settings.architecture!r} (known: {known}); "
+        "run it with llama.cpp, after `blockscale export` if it has ROCm types"
     )
 
 

@@ -50,10 +50,6 @@ def as_output(out: Array, name: str = "out") -> np.ndarray:
     return array
 
 
-def address_of(array: np.ndarray | None) -> int:
-    return 0 if array is None else array.ctypes.data
-
-
 def same_kind(result: np.ndarray, model: Array) -> Array:
     """`result` as a torch tensor if `model` is one, sharing its memory."""
     if not is_tensor(model):

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from blockscale.formats import FloatFormat, format_named
 from blockscale.ops.arrays import Array, DTypeLike, as_array, deliver, result_buffer, same_kind
 from blockscale.ops.matmul import matmul
 from blockscale.ops.matrices import bias_vector, float_name, product_dtype
@@ -21,20 +20,13 @@ def linear(x: Any, weight: Any, *, bias: Array = None, dtype: DTypeLike = None, 
     x_shape, weight_shape = _shape(x), _shape(weight)
     if len(weight_shape) != 2 or not x_shape or x_shape[-1] != weight_shape[1]:
         raise ValueError(
-            f"cannot apply a weight of shape {weight_shape} to x of shape {x_shape}; they must be (N, K) and (..., K)"
+            f"cannot apply a weight of shape {weight_shape} to x of shape {x_shape}; "
+            "they must be (N, K) and (..., K)"
         )
     if isinstance(x, QuantizedTensor):
         x = x.dequantize()
     if isinstance(weight, QuantizedTensor):
-        fmt = format_named(weight.format)
-        if not isinstance(fmt, FloatFormat):
-            return _against_blocks(x, weight, bias, dtype, out)
-        weight = (
-            weight.dequantize()
-            if weight.tensor_scale
-            else np.ascontiguousarray(as_array(weight.data)).view(fmt.dtype)
-        )
-        dtype = as_array(x).dtype if dtype is None and out is None else dtype
+        return _against_packed(x, weight, bias, dtype, out)
     return matmul(x, same_kind(as_array(weight, "weight").T, weight), bias=bias, dtype=dtype, out=out)
 
 
@@ -42,7 +34,7 @@ def _shape(operand: Any) -> tuple[int, ...]:
     return tuple(operand.shape) if hasattr(operand, "shape") else np.shape(operand)
 
 
-def _against_blocks(x: Array, weight: QuantizedTensor, bias: Array, dtype: DTypeLike, out: Array) -> Array:
+def _against_packed(x: Array, weight: QuantizedTensor, bias: Array, dtype: DTypeLike, out: Array) -> Array:
     values, (rows, columns) = as_array(x), weight.shape
     float_name(values.dtype, "x")
     tokens, offsets = math.prod(values.shape[:-1]), bias_vector(bias, rows)

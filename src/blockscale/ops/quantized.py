@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from blockscale.errors import BlockscaleError
-from blockscale.formats import NVFP4, BlockFormat, format_named
+from blockscale.formats import NVFP4, format_named
 from blockscale.kernels.codec import largest_magnitude
 from blockscale.kernels.linear.matrix import PackedMatrix
 from blockscale.ops.arrays import Array, as_array, same_kind
@@ -68,12 +68,12 @@ class QuantizedTensor:
 def packed_matrix(weight: QuantizedTensor) -> PackedMatrix:
     """The weight in the kernel's layout, made once."""
     if weight._packed is None or weight._packed.isa != active_isa():
-        assert isinstance(weight._format, BlockFormat)
-        rows, columns = weight.shape
-        packed = PackedMatrix(
-            weight._format, rows, columns, 1.0 if weight.tensor_scale is None else weight.tensor_scale
-        )
-        packed.put_rows(0, as_array(weight.data))
+        packed = PackedMatrix(weight._format, weight.shape[0], weight.shape[1])
+        packed.factors[:] = 1 if weight.tensor_scale is None else weight.tensor_scale
+        if not packed.put_rows(0, as_array(weight.data)):
+            raise BlockscaleError(
+                f"the weight is not valid {weight.format} data; check its format and its source"
+            )
         weight._packed = packed
     return weight._packed
 

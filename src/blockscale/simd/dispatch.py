@@ -11,14 +11,16 @@ from llvmlite import ir
 
 from blockscale.simd.arithmetic import minimum
 from blockscale.simd.bridge import compiled, traced
-from blockscale.simd.memory import address, pointer
+from blockscale.simd.memory import pointer
 from blockscale.simd.values import BOOL, I64, Operand, Ptr, Vec, building, call_llvm, coerce
 
 # Words of the board. The two counters have cache lines of their own.
 FUNCTION, ARGUMENTS, ITEMS, CHUNK, HELPERS = range(5)
 UNCLAIMED, UNFINISHED = 16, 32
+ACTIVE = UNCLAIMED + 1  # more jobs are about to come
 
 _SPINS = 10_000  # a few tenths of a millisecond, which spans the Python between two calls
+_SPINS_PER_YIELD = 500
 
 
 def _word(p: Ptr) -> ir.Value:
@@ -55,10 +57,19 @@ def _yield_cpu() -> None:
 
 
 @traced
-def call_range_entry(function: Vec, start: Operand, stop: Operand, arguments: Vec) -> None:
+def _call_range_entry(function: Vec, start: Operand, stop: Operand, arguments: Vec) -> None:
     kind = ir.FunctionType(ir.VoidType(), [I64.llvm] * 3).as_pointer()
     values = [coerce(operand, I64, 0).value for operand in (start, stop, arguments)]
     building.builder.call(building.builder.inttoptr(function.value, kind), values)
+
+
+@compiled
+def _wait(spins: int) -> int:
+    if spins % _SPINS_PER_YIELD == _SPINS_PER_YIELD - 1:  # the awaited thread may need this very CPU
+        _yield_cpu()
+    else:
+        _pause()
+    return spins + 1
 
 
 @compiled
@@ -70,13 +81,13 @@ def _run_a_chunk(board: Ptr) -> bool:
     if _try_lowering(board + UNCLAIMED, unclaimed):
         items, chunk = board[ITEMS], board[CHUNK]
         start = ((items + chunk - 1) // chunk - unclaimed) * chunk
-        call_range_entry(board[FUNCTION], start, minimum(start + chunk, items), board[ARGUMENTS])
+        _call_range_entry(board[FUNCTION], start, minimum(start + chunk, items), board[ARGUMENTS])
         _add(board + UNFINISHED, -1)
     return True
 
 
 @compiled
-def run_job(board: Ptr, function: int, arguments: int, items: int, chunk: int) -> None:
+def _run_job(board: Ptr, function: int, arguments: int, items: int, chunk: int) -> None:
     chunks = (items + chunk - 1) // chunk
     board[FUNCTION], board[ARGUMENTS], board[ITEMS], board[CHUNK] = function, arguments, items, chunk
     _add(board + UNFINISHED, chunks)
@@ -85,18 +96,24 @@ def run_job(board: Ptr, function: int, arguments: int, items: int, chunk: int) -
         pass
     spins = 0
     while _acquire(board + UNFINISHED) != 0:
-        spins += 1
-        if spins < _SPINS:
-            _pause()
-        else:  # a helper may be waiting for this very CPU
-            _yield_cpu()
+        spins = _wait(spins)
 
 
 def poster() -> Callable[..., None]:
-    def post(memory: Ptr, helpers: int, function: int, arguments: Ptr, items: int, chunk: int) -> None:
+    def post(memory: Ptr, helpers: int, jobs: Ptr, count: int) -> None:
+        """Run jobs one after another. Each is four words: function, arguments, items and chunk."""
         board = pointer(memory, I64)
-        board[HELPERS] = helpers
-        run_job(board, function, address(arguments), items, chunk)
+        if helpers:
+            board[HELPERS] = helpers
+            _add(board + ACTIVE, 1)
+        for number in range(count):
+            job = pointer(jobs, I64) + 4 * number
+            if helpers and job[2] > job[3]:
+                _run_job(board, job[0], job[1], job[2], job[3])
+            else:
+                _call_range_entry(job[0], 0, job[2], job[1])
+        if helpers:
+            _add(board + ACTIVE, -1)
 
     return post
 
@@ -105,11 +122,10 @@ def helper() -> Callable[..., None]:
     def help_until_idle(memory: Ptr, number: int) -> None:
         board = pointer(memory, I64)
         spins = 0
-        while spins < _SPINS:
+        while spins < _SPINS or (_acquire(board + ACTIVE) != 0 and number < board[HELPERS]):
             if _acquire(board + UNCLAIMED) != 0 and number < board[HELPERS] and _run_a_chunk(board):
                 spins = 0
             else:
-                spins += 1
-                _pause()
+                spins = _wait(spins)
 
     return help_until_idle

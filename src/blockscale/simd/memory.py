@@ -57,6 +57,11 @@ def write(p: Ptr, value: Operand, lanes: int, count: Operand | None = None) -> N
     if count is None:
         building.builder.store(v.value, _typed(p, lanes), align=1)
     else:
+        if not v.element.is_float:
+            # LLVM 22 turns a truncating store of one known lane into a store of the untruncated width.
+            # An empty piece of assembly hides the count from it.
+            kind = ir.FunctionType(I64.llvm, [I64.llvm])
+            count = Vec(I64, 0, building.builder.asm(kind, "", "=r,0", [coerce(count, I64, 0).value], False))
         call_llvm(
             f"llvm.masked.store.{v.suffix}.p0", ir.VoidType(), v.value, _typed(p, lanes), _first(count, lanes)
         )

@@ -1,10 +1,15 @@
-"""Runs a kernel on several threads, at a cost of a few microseconds a call.
+"""Runs kernels on several threads: a few microseconds a call from Python, and far less within a Program.
 
 The helpers are Python threads that spin in compiled code for a moment after each job, then sleep.
 """
 
+import ctypes
+import functools
 import os
+import struct
 import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,55 +19,98 @@ from blockscale.simd.loader import Kernel
 from blockscale.simd.threads import default_threads
 
 _CHUNKS_PER_THREAD = 8  # enough to even out a thread that starts late
+_JOB = struct.Struct("4q")
+
+
+class Step(NamedTuple):
+    """`kernel(start, stop, *arguments)` over 0..items, in chunks that are multiples of `grain`.
+
+    A grain should be worth a few microseconds. The kernel's results must not depend on the chunks.
+    """
+
+    kernel: Kernel
+    items: int
+    arguments: tuple[int | float, ...]
+    grain: int = 1
+
+    def run(self, threads: int | None = None) -> None:
+        parallel(self.kernel, self.items, *self.arguments, grain=self.grain, threads=threads)
 
 
 def parallel(
     kernel: Kernel, items: int, *arguments: int | float, grain: int = 1, threads: int | None = None
 ) -> None:
-    """Call `kernel(start, stop, *arguments)` over 0..items, in chunks that are multiples of `grain`.
-
-    A grain should be worth about ten microseconds. The kernel's results must not depend on the chunks.
-    If another Python thread has the pool, the caller does all the work itself.
-    """
+    """Run one step now."""
     threads = 1 if items <= grain else min(threads or default_threads(), -(-items // grain))
-    if threads == 1 or not _pool.lock.acquire(blocking=False):
+    if threads == 1:
         kernel.function(0, items, *arguments)
-        return
-    try:
-        chunk = max(1, items // (grain * threads * _CHUNKS_PER_THREAD)) * grain
-        _pool.run(threads - 1, kernel.range_address, kernel.range_arguments.pack(*arguments), items, chunk)
-    finally:
-        _pool.lock.release()
+    else:
+        packed = kernel.range_arguments.pack(*arguments)
+        job = _JOB.pack(kernel.range_address, _address(packed), items, _chunk(items, grain, threads))
+        _pool.run(job, threads - 1)
+
+
+class Program:
+    """Steps that run one after another without returning to Python, as often as wanted."""
+
+    def __init__(self, steps: Sequence[Step], threads: int) -> None:
+        self._kept = [(step.kernel, step.kernel.range_arguments.pack(*step.arguments)) for step in steps]
+        self._helpers = threads - 1
+        self._jobs = b"".join(
+            _JOB.pack(
+                kernel.range_address, _address(packed), step.items, _chunk(step.items, step.grain, threads)
+            )
+            for step, (kernel, packed) in zip(steps, self._kept, strict=True)
+        )
+
+    def __call__(self) -> None:
+        _pool.run(self._jobs, self._helpers)
+
+
+def _chunk(items: int, grain: int, threads: int) -> int:
+    return max(1, items // (grain * threads * _CHUNKS_PER_THREAD)) * grain
+
+
+def _address(content: bytes) -> int:
+    return ctypes.c_void_p.from_buffer(ctypes.c_char_p(content)).value or 0
+
+
+@functools.cache
+def _dispatcher(name: str) -> Any:
+    return load_kernel(f"simd.dispatch:{name}", isa=host_isas()["portable"]).function
 
 
 class _Pool:
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self._lock = threading.Lock()
         self._memory = np.zeros(64, np.int64)
         self._board = -(-self._memory.ctypes.data // 128) * 128
         self._alarms: list[threading.Event] = []  # set while its helper is awake
 
-    def run(self, helpers: int, function: int, arguments: bytes, items: int, chunk: int) -> None:
-        while len(self._alarms) < helpers:
-            self._hire()
-        for alarm in self._alarms[:helpers]:
-            if not alarm.is_set():
-                alarm.set()
-        self._post(self._board, helpers, function, arguments, items, chunk)
+    def run(self, jobs: bytes, helpers: int) -> None:
+        """If another Python thread has the pool, the caller does all the work itself."""
+        post, count = _dispatcher("poster"), len(jobs) // _JOB.size
+        if not (helpers and self._lock.acquire(blocking=False)):
+            post(self._board, 0, jobs, count)
+            return
+        try:
+            while len(self._alarms) < helpers:
+                arguments = _dispatcher("helper"), len(self._alarms), threading.Event()
+                threading.Thread(target=self._help, args=arguments, name="blockscale", daemon=True).start()
+                self._alarms.append(arguments[2])
+            for alarm in self._alarms[:helpers]:
+                if not alarm.is_set():
+                    alarm.set()
+            post(self._board, helpers, jobs, count)
+        finally:
+            self._lock.release()
 
-    def _hire(self) -> None:
-        portable = host_isas()["portable"]
-        self._post = load_kernel("simd.dispatch:poster", isa=portable).function
-        arguments = load_kernel("simd.dispatch:helper", isa=portable), len(self._alarms), threading.Event()
-        threading.Thread(target=self._help, args=arguments, name="blockscale", daemon=True).start()
-        self._alarms.append(arguments[2])
-
-    def _help(self, help_until_idle: Kernel, number: int, alarm: threading.Event) -> None:
+    def _help(self, help_until_idle: Any, number: int, alarm: threading.Event) -> None:
         while True:
             alarm.wait()
             help_until_idle(self._board, number)
             alarm.clear()
-            if self.lock.locked():  # a job came while this helper was on its way to sleep
+            if self._lock.locked():  # a job came while this helper was on its way to sleep
                 help_until_idle(self._board, number)
 
 

@@ -18,6 +18,15 @@ def default_threads() -> int:
     return int(chosen)
 
 
+def thread_count(threads: int | None) -> int:
+    """The count that a caller asked for, checked, or else the default."""
+    if threads is None:
+        return default_threads()
+    if not isinstance(threads, int) or not 1 <= threads <= 1024:
+        raise BlockscaleError(f"cannot use {threads!r} threads; give a number from 1 to 1024")
+    return threads
+
+
 @functools.cache
 def _usable_cpus() -> int:
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -54,6 +54,9 @@ class FamilySteps(Steps):
     def scale(self, tile: Tile, group: int) -> tuple[Vec, None]:
         return self._scale_value(tile["scales", group]), None
 
+    def invalid(self, tile: Tile) -> Vec:
+        return (tile["scales", 0] == 255) & self.fmt.power_of_two_scales
+
     def _scale_value(self, e: Vec) -> Vec:
         if self.fmt.power_of_two_scales:
             return bitcast(where(e < 2, (e + 1) << 21, (e - 1) << 23), F32)

@@ -74,6 +74,9 @@ class FamilySteps(Steps):
         e = tile["scales", group]
         return where(e > LAST_SCALE, 0.0, halved_e4m3(e)), None
 
+    def invalid(self, tile: Tile) -> Vec:
+        return maximum(tile["scales", 0], tile["scales", self.fmt.groups - 1]) > LAST_SCALE
+
     def _level(self, t: Vec, may_wrap: bool) -> Vec:
         """For the linear types t has a sign; for the others it is a magnitude."""
         fmt = self.fmt

@@ -7,7 +7,7 @@ from typing import Any
 
 from blockscale.formats import BlockFormat
 from blockscale.kernels.codecs.tile import Tile
-from blockscale.simd.vector import Ptr, Vec, compiled, sqrt
+from blockscale.simd.vector import Ptr, Vec, compiled, is_finite, sqrt
 
 
 class Steps(ABC):
@@ -24,6 +24,10 @@ class Steps(ABC):
     @abstractmethod
     def scale(self, tile: Tile, group: int) -> tuple[Vec, Vec | None]:
         """A group's scale, and its offset if the format has one."""
+
+    def invalid(self, tile: Tile) -> Vec:
+        """Format.invalid_blocks, traced."""
+        return ~is_finite(sum(tile[name, 0] for name, dtype, _ in self.fmt.fields if dtype == "float16"))
 
     @abstractmethod
     def encoder(self, weighted: bool, search: bool) -> Callable[..., None]:

@@ -1,5 +1,5 @@
-"""x @ Wᵀ for a block-quantized W, with integer dot products against 8-bit activations.
+"""x @ Wᵀ for a weight that is packed once: integer dot products for block formats, float32 for the rest.
 
-W is packed once into the codecs' tiles (matrix.py), which are no larger than its blocks. The kernel
-(kernel.py) needs nothing of a format but its decode step.
+W is kept as bands of rows (matrix.py), in the codecs' tiles, which are no larger than its blocks. The
+product (band.py, product.py) needs nothing of a format but its decode step.
 """

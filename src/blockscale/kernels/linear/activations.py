@@ -1,23 +1,27 @@
-"""Activations as Q8: for each block of 32, signed bytes and what the weights' groups need of their sums."""
+"""Activations as the product reads them: Q8 blocks against block formats, float32 against floats."""
 
 from collections.abc import Callable
 
-from blockscale.kernels.linear.layout import CORRECTIONS, RECORD_BYTES, SCALE, SCALED_SUM
+from blockscale import formats
+from blockscale.kernels.linear.layout import CORRECTIONS, SCALE, SCALED_SUM, record_bytes
 from blockscale.simd.vector import (
     ELEMENTS,
     F32,
     I8,
     I32,
+    I64,
     ROUNDER,
     Ptr,
     Vec,
+    address,
     bitcast,
     clamp,
-    compiled,
     convert,
     lanes_of,
     load,
+    load_first,
     max_lane,
+    minimum,
     pointer,
     store,
     sum_lanes,
@@ -27,7 +31,7 @@ from blockscale.simd.vector import (
 
 
 @traced
-def quantize_block(x: Ptr, record: Ptr, zero_point: Vec, group_size: Vec) -> None:
+def _quantize_block(x: Ptr, record: Ptr, zero_point: Vec, group_size: Vec) -> None:
     """A NaN or Inf ends up in the scale, and so in every result that it belongs to."""
     values = load(x, 32)
     scale = bitcast(max_lane(bitcast(abs(values), I32)), F32) / 127
@@ -42,32 +46,32 @@ def quantize_block(x: Ptr, record: Ptr, zero_point: Vec, group_size: Vec) -> Non
     pointer(record + CORRECTIONS, I32)[1] = second * -zero_point
 
 
-@compiled
-def quantize_row(
-    x: Ptr, blocks: int, token: int, tile_tokens: int, zero_point: int, group_size: int, out: Ptr
-) -> None:
-    first = out + (token // tile_tokens * blocks * tile_tokens + token % tile_tokens) * RECORD_BYTES
-    for block in range(blocks):
-        quantize_block(x + 32 * block, first + block * tile_tokens * RECORD_BYTES, zero_point, group_size)
+def activation_packer(dtype: str, quantizes: bool) -> Callable[..., None]:
+    element, size = ELEMENTS[dtype], record_bytes(formats.Q8_0 if quantizes else formats.F32)
 
-
-def activation_quantizer(dtype: str) -> Callable[..., None]:
-    element = ELEMENTS[dtype]
-
-    def quantize(
+    def pack(
         start: int,
         stop: int,
         x: Ptr,
-        tokens: int,
-        blocks: int,
-        tile_tokens: int,
+        rows: int,
+        columns: int,
+        order: Ptr,
+        tile: int,
         zero_point: int,
         group_size: int,
         out: Ptr,
     ) -> None:
-        """Rows past `tokens` fill the last tile by repeating the last row."""
+        """Token t is row `order[t]`, or row t if `order` is null. The last row fills up the last tile."""
+        blocks = (columns + 31) // 32
         for token in range(start, stop):
-            row = pointer(x, element) + min(token, tokens - 1) * blocks * 32
-            quantize_row(row, blocks, token, tile_tokens, zero_point, group_size, out)
+            row = pointer(order, I64)[token] if address(order) else minimum(token, rows - 1)
+            values = pointer(x, element) + row * columns
+            first = out + (token // tile * blocks * tile + token % tile) * size
+            for block in range(blocks):
+                record = first + block * tile * size
+                if quantizes:
+                    _quantize_block(values + 32 * block, record, zero_point, group_size)
+                else:
+                    store(pointer(record, F32), load_first(values + 32 * block, columns - 32 * block, 32))
 
-    return quantize
+    return pack

@@ -2,15 +2,25 @@
 
 from typing import NamedTuple
 
+from blockscale.formats import BlockFormat, Format
 from blockscale.simd.isa import Isa
 
-# Quantized activations are [token tile][block of 32][token] records: 32 signed bytes, then these.
+# Activations are [token tile][block of 32][token] records. For float weights a record is 32 float32s.
+# For block formats it is 32 signed bytes, then:
 SCALE = 32  # float32
 CORRECTIONS = 36  # an int32 for each of up to two groups: minus the weights' zero point times its sum
 SCALED_SUM = 44  # float32: what the weights' offset multiplies
-RECORD_BYTES = 48
 
-ROW_TILES = 2  # tiles of weights that are multiplied together; a packed matrix has whole such bands
+# A band is this many tiles of rows, stored block by block. For floats a block is [32 columns][rows].
+ROW_TILES = 2
+
+
+def record_bytes(fmt: Format) -> int:
+    return 48 if isinstance(fmt, BlockFormat) else 128
+
+
+def block_columns(fmt: Format) -> int:
+    return max(fmt.block_size, 32)
 
 
 class TileShape(NamedTuple):
@@ -22,4 +32,4 @@ def tile_shape(tokens: int, isa: Isa) -> TileShape:
     widest = 8 if isa.registers >= 32 else 4
     if tokens > widest:
         return TileShape(widest, unpacks=True)
-    return TileShape(tokens if tokens <= 2 else widest // 2, unpacks=False)
+    return TileShape(1 if tokens <= 1 else widest // 2, unpacks=False)

@@ -1,59 +1,101 @@
-"""A quantized weight matrix, packed for the product."""
+"""A weight matrix, or a stack of experts, packed for the product."""
 
 import numpy as np
 
-from blockscale.formats import BlockFormat
-from blockscale.kernels.linear.layout import RECORD_BYTES, ROW_TILES, tile_shape
+from blockscale.formats import BlockFormat, FloatFormat, Format
+from blockscale.kernels.codec import decode_rows
+from blockscale.kernels.linear.layout import ROW_TILES, TileShape, block_columns, record_bytes, tile_shape
+from blockscale.simd.buffers import address_of, aligned_bytes
 from blockscale.simd.cache import load_kernel
 from blockscale.simd.isa import active_isa
-from blockscale.simd.pool import parallel
+from blockscale.simd.loader import Kernel
+from blockscale.simd.pool import Step
 
-_WEIGHTS_PER_GRAIN = 2**18
+_WEIGHTS_PER_GRAIN = 2**16
 _ACTIVATIONS_PER_GRAIN = 2**14
 
 
-def aligned_bytes(size: int) -> np.ndarray:
-    memory = np.empty(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
-    return memory[start : start + size]
-
-
 class PackedMatrix:
-    """[rows, columns] weights in tiles for the active instruction set. Fill it with `put_rows`."""
+    """[matrices, rows, columns] weights in bands for the active instruction set. Fill it with `put_rows`."""
 
-    def __init__(self, fmt: BlockFormat, rows: int, columns: int, factor: float = 1.0) -> None:
-        self.format, self.rows, self.columns, self.factor = fmt, rows, columns, factor
+    def __init__(self, fmt: Format, rows: int, columns: int, matrices: int = 1) -> None:
+        self.format, self.rows, self.columns = fmt, rows, columns
         self.isa = active_isa()
         self.band_rows = ROW_TILES * self.isa.lanes
-        self.bands, self.blocks = -(-rows // self.band_rows), columns // fmt.block_size
-        self.tiles = aligned_bytes(self.bands * self.band_rows * fmt.row_bytes(columns))
-        self.address = self.tiles.ctypes.data
-
-    def put_rows(self, first: int, data: np.ndarray) -> None:
-        """Pack rows as GGUF stores them. Only the matrix's last rows may fill part of a band."""
-        assert first % self.band_rows == 0 and first + len(data) <= self.rows
-        data, bands = np.ascontiguousarray(data), -(-len(data) // self.band_rows)
-        kernel = load_kernel("kernels.linear.kernel:tile_packer", self.format, isa=self.isa)
-        tiles = self.address + first * self.format.row_bytes(self.columns)
-        parallel(kernel, bands, data.ctypes.data, len(data), self.blocks, tiles, grain=self._grain(1))
-
-    def multiply(self, x: np.ndarray, bias: np.ndarray | None, out: np.ndarray) -> None:
-        """`out = x @ Wᵀ + bias`, for contiguous arrays and a float32 bias."""
-        tokens, blocks, fmt = len(x), self.columns // 32, self.format
-        shape = tile_shape(tokens, self.isa)
-        padded = -(-tokens // shape.tokens) * shape.tokens
-        activations = np.empty(padded * blocks * RECORD_BYTES, np.uint8)
-        records = activations.ctypes.data
-
-        quantize = load_kernel("kernels.linear.activations:activation_quantizer", x.dtype.name, isa=self.isa)
-        arguments = x.ctypes.data, tokens, blocks, shape.tokens, fmt.zero_point, fmt.group_size, records
-        parallel(quantize, padded, *arguments, grain=max(1, _ACTIVATIONS_PER_GRAIN // max(self.columns, 1)))
-
-        kernel = load_kernel(
-            "kernels.linear.kernel:quantized_product", fmt, shape, out.dtype.name, isa=self.isa
+        self.bands, self.blocks = -(-rows // self.band_rows), -(-columns // block_columns(fmt))
+        self.factors = np.ones(matrices, np.float32)  # tensor scales
+        band_bytes = self.band_rows * fmt.row_bytes(self.blocks * block_columns(fmt))
+        self.tiles = aligned_bytes(matrices * self.bands * band_bytes).reshape(
+            matrices, self.bands, band_bytes
         )
-        weights = self.address, self.rows, self.blocks, self.factor, 0 if bias is None else bias.ctypes.data
-        parallel(kernel, self.bands, *weights, records, tokens, out.ctypes.data, grain=self._grain(tokens))
+        self._weights = address_of(self.tiles), rows, self.blocks, address_of(self.factors)
+        # Matrices that agree in this can share their activations.
+        self.activation_form = (fmt.zero_point, fmt.group_size) if isinstance(fmt, BlockFormat) else (0, 0)
+
+    def put_rows(self, first: int, data: np.ndarray, matrix: int = 0) -> bool:
+        """Pack stored rows, from the start of a band. False if any is invalid. Safe from several threads."""
+        assert first % self.band_rows == 0 and first + len(data) <= self.rows
+        data, tiles = np.ascontiguousarray(data), self.tiles[matrix, first // self.band_rows :]
+        kind = "block" if isinstance(self.format, BlockFormat) else "float"
+        pack = self._kernel(f"packing:{kind}_packer", self.format)
+        return not pack(address_of(data), len(data), self.columns, self.blocks, address_of(tiles))
+
+    def decoded_rows(self, wanted: np.ndarray) -> np.ndarray:
+        """An embedding's look-up, as float32. The caller has checked the row numbers."""
+        if isinstance(self.format, FloatFormat):
+            bands = self.tiles[0].view(self.format.dtype).reshape(self.bands, -1, self.band_rows)
+            return bands[wanted // self.band_rows, : self.columns, wanted % self.band_rows].astype(np.float32)
+        wanted = np.ascontiguousarray(wanted, np.int64)
+        data = np.empty((len(wanted), self.format.row_bytes(self.columns)), np.uint8)
+        fetch = self._kernel("packing:row_fetcher", self.format)
+        fetch(self._weights[0], self.blocks, address_of(wanted), len(wanted), address_of(data))
+        return decode_rows(data, self.format)
+
+    def activation_bytes(self, tokens: int, shape: TileShape) -> int:
+        return -(-tokens // shape.tokens) * shape.tokens * -(-self.columns // 32) * record_bytes(self.format)
+
+    def activation_step(
+        self, x: np.ndarray, shape: TileShape, records: np.ndarray, order: np.ndarray | None = None
+    ) -> Step:
+        """Contiguous `x` into `records`. `order` lists the rows to take, in whole tiles."""
+        kernel = self._kernel(
+            "activations:activation_packer", x.dtype.name, isinstance(self.format, BlockFormat)
+        )
+        tokens = -(-len(x) // shape.tokens) * shape.tokens if order is None else len(order)
+        source = address_of(x), len(x), self.columns, address_of(order)
+        arguments = *source, shape.tokens, *self.activation_form, address_of(records)
+        return Step(kernel, tokens, arguments, max(1, _ACTIVATIONS_PER_GRAIN // max(self.columns, 1)))
+
+    def product_step(
+        self,
+        records: np.ndarray,
+        shape: TileShape,
+        bias: np.ndarray | None,
+        out: np.ndarray,
+        adds: bool = False,
+    ) -> Step:
+        """Contiguous `out` gets, or with `adds` gains, `x @ Wᵀ + bias`. The bias is float32."""
+        kernel = self._kernel("product:product", self.format, shape, out.dtype.name, False)
+        arguments = *self._weights, address_of(bias), address_of(records), address_of(out), len(out), adds
+        return Step(kernel, self.bands, arguments, self._grain(len(out)))
+
+    def experts_step(
+        self, records: np.ndarray, shape: TileShape, groups: np.ndarray, out: np.ndarray
+    ) -> Step:
+        kernel = self._kernel("product:product", self.format, shape, out.dtype.name, True)
+        arguments = *self._weights, 0, address_of(records), address_of(out), address_of(groups)
+        return Step(kernel, len(groups) * self.bands, arguments, self._grain(shape.tokens))
+
+    def multiply(
+        self, x: np.ndarray, bias: np.ndarray | None, out: np.ndarray, threads: int | None = None
+    ) -> None:
+        shape = tile_shape(len(x), self.isa)
+        records = aligned_bytes(self.activation_bytes(len(x), shape))
+        self.activation_step(x, shape, records).run(threads)
+        self.product_step(records, shape, bias, out).run(threads)
+
+    def _kernel(self, builder: str, *constants: Format | TileShape | str | bool) -> Kernel:
+        return load_kernel(f"kernels.linear.{builder}", *constants, isa=self.isa)
 
     def _grain(self, tokens: int) -> int:
         return max(1, _WEIGHTS_PER_GRAIN // max(self.band_rows * self.columns * tokens, 1))

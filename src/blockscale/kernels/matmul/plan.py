@@ -73,7 +73,7 @@ def check_plan(plan: Plan, types: Types, isa: Isa) -> None:
         )
         require(
             depth % panel == 0 and depth <= MAX_PANELS * panel,
-            f"depth_{side} = {depth} must be a whole number of panels of {panel} base blocks, {MAX_PANELS} at most",
+            f"depth_{side} = {depth} must be a whole number of panels ({panel} blocks), {MAX_PANELS} at most",
         )
         require(depth > 0 or in_place, f"depth_{side} = 0, but {side} needs packing in this type and layout")
     size = scratch_bytes(plan, types, isa)

@@ -1,10 +1,13 @@
 """Run a reduction on NumPy arrays."""
 
+from typing import Any
+
 import numpy as np
 
 from blockscale.kernels.reduce.geometry import STRIP, geometry
+from blockscale.simd.buffers import address_of
 from blockscale.simd.cache import load_kernel
-from blockscale.simd.pool import parallel
+from blockscale.simd.pool import Step
 
 # Passes over each slice, and whether the result has the input's shape. operations.py has the formulas,
 # but importing it would import Numba.
@@ -22,7 +25,7 @@ SHAPES = {
 _ELEMENTS_PER_GRAIN = 2**16
 
 
-def reduce_into(
+def reduction_steps(
     out: np.ndarray,
     name: str,
     x: np.ndarray,
@@ -30,19 +33,28 @@ def reduce_into(
     parameter: float = 0.0,
     weight: np.ndarray | None = None,
     bias: np.ndarray | None = None,
-) -> None:
-    """`out` is contiguous. So are `weight` and `bias`: float32, or float64 for a float64 result."""
+) -> tuple[list[Step], object]:
+    """The steps, and memory that must outlive them.
+
+    `out` is contiguous. So are `weight` and `bias`: float32, or float64 for a float64 result.
+    """
     if out.size == 0:
-        return
+        return [], None
     passes, maps = SHAPES[name]
     plan = geometry(x.shape, tuple(stride // x.itemsize for stride in x.strides), dims, maps)
     kernel = load_kernel("kernels.reduce.kernel:reduction", name, x.dtype.name, out.dtype.name, plan.walk)
     items, stages, partials = plan.tasks * plan.segments, 1, None
     if plan.segments > 1:
         stages, partials = passes + 1, np.empty((items, 2, STRIP if plan.walk.across else kernel.isa.lanes))
-    addresses = [
-        0 if array is None else array.ctypes.data for array in (x, out, weight, bias, partials, plan.record)
-    ]
+    addresses = tuple(map(address_of, (x, out, weight, bias, partials, plan.record)))
     grain = max(1, _ELEMENTS_PER_GRAIN // max(plan.elements, 1))
-    for stage in range(stages):
-        parallel(kernel, items, *addresses, stage, parameter, grain=grain)
+    return [Step(kernel, items, (*addresses, stage, parameter), grain) for stage in range(stages)], (
+        plan,
+        partials,
+    )
+
+
+def reduce_into(out: np.ndarray, name: str, x: np.ndarray, dims: tuple[int, ...], *options: Any) -> None:
+    steps, _memory = reduction_steps(out, name, x, dims, *options)
+    for step in steps:
+        step.run()

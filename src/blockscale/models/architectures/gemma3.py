@@ -4,9 +4,17 @@ import math
 from collections.abc import Iterator
 from typing import ClassVar
 
+import numpy as np
+
 from blockscale.models.architecture import Hyperparameters
 from blockscale.models.config import Config
 from blockscale.models.decoder import Block, Decoder
+from blockscale.models.forward.graph import Graph
+from blockscale.models.forward.layers import combine, gated_ffn, linear
+from blockscale.models.forward.mixers import Rotation
+from blockscale.models.forward.network import Network
+from blockscale.models.forward.settings import Settings
+from blockscale.models.forward.weights import Weights
 from blockscale.models.mapping import AnyRule
 from blockscale.models.steps import AddOne, Multiply
 
@@ -14,8 +22,41 @@ USUAL_PERIOD = 6
 LAYERS_OF_27B = 62
 
 
+class Gemma3Network(Network):
+    def __init__(self, settings: Settings, weights: Weights) -> None:
+        super().__init__(settings, weights)
+        self.window = settings.count("attention.sliding_window", 0, least=0)
+        self.period = settings.count("attention.sliding_window_pattern", USUAL_PERIOD) if self.window else 1
+        self.local_rotation = Rotation(self.frequencies("rope.freq_base_swa"))
+        self.scale = (self.width // self.heads if self.layers == LAYERS_OF_27B else self.head_size) ** -0.5
+        self.logit_cap = settings.real("final_logit_softcapping", 0.0)
+
+    def embed(self, tokens: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        return super().embed(tokens, positions) * math.sqrt(self.width)
+
+    def block(self, g: Graph, index: int, x: np.ndarray) -> None:
+        block = f"blk.{index}"
+        with g.scope():
+            mixed = self.attention(g, index, self.norm(g, x, f"{block}.attn_norm"))
+            update = linear(g, mixed, f"{block}.attn_output", self.width)
+            combine(g, "add", x, self.norm(g, update, f"{block}.post_attention_norm"))
+        with g.scope():
+            update = gated_ffn(g, self.norm(g, x, f"{block}.ffn_norm"), block, "gelu_gate")
+            combine(g, "add", x, self.norm(g, update, f"{block}.post_ffw_norm"))
+
+    def attention_options(self, index: int) -> tuple[Rotation, float | None, int | None]:
+        if (index + 1) % self.period:
+            return self.local_rotation, self.scale, self.window
+        return self.rotation, self.scale, None
+
+    def logits(self, hidden: np.ndarray) -> np.ndarray:
+        logits = super().logits(hidden)
+        return np.tanh(logits / self.logit_cap) * self.logit_cap if self.logit_cap else logits
+
+
 class Gemma3(Decoder):
     name = "gemma3"
+    network = Gemma3Network
     model_types = ("gemma3", "gemma3_text")
     # Google's multimodal checkpoints state only what differs from these.
     defaults: ClassVar = {

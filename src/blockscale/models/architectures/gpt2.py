@@ -3,15 +3,52 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
+import numpy as np
+
 from blockscale.models.architecture import Architecture, Hyperparameters
 from blockscale.models.config import Config
 from blockscale.models.decoder import Block
+from blockscale.models.forward.graph import Graph
+from blockscale.models.forward.layers import combine, linear, normalize
+from blockscale.models.forward.mixers import NO_ROTATION, Rotation, attend
+from blockscale.models.forward.network import Network
+from blockscale.models.forward.settings import Settings
+from blockscale.models.forward.weights import Weights
 from blockscale.models.mapping import AnyRule, Rule
 from blockscale.models.steps import Transpose
 
 
+class Gpt2Network(Network):
+    epsilon_key = "attention.layer_norm_epsilon"
+
+    def __init__(self, settings: Settings, weights: Weights) -> None:
+        super().__init__(settings, weights)
+        self.max_context = self.context_length
+
+    def scaled_rotation(self) -> Rotation:
+        return NO_ROTATION
+
+    def embed(self, tokens: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        learned = self.weights.array("position_embd.weight", self.context_length, self.width)
+        return super().embed(tokens, positions) + learned[positions]
+
+    def norm(self, g: Graph, x: np.ndarray, name: str) -> np.ndarray:
+        weight, bias = (self.weights.array(f"{name}.{part}", self.width) for part in ("weight", "bias"))
+        return normalize(g, x, self.epsilon, weight, bias, "layer_norm")
+
+    def attention(self, g: Graph, index: int, x: np.ndarray) -> np.ndarray:
+        qkv = linear(g, x, f"blk.{index}.attn_qkv", 3 * self.heads * self.head_size)
+        q, k, v = qkv.reshape(g.tokens, 3, self.heads, self.head_size).swapaxes(0, 1)
+        return attend(g, f"blk.{index}", q, k, v, self.rotation)
+
+    def feed_forward(self, g: Graph, block: str, x: np.ndarray, onto: np.ndarray) -> None:
+        hidden = linear(g, x, f"{block}.ffn_up")
+        linear(g, combine(g, "gelu", hidden, hidden), f"{block}.ffn_down", onto=onto)
+
+
 class Gpt2(Architecture):
     name = "gpt2"
+    network = Gpt2Network
     model_types = ("gpt2",)
     defaults: ClassVar = {"vocab_size": 50257, "layer_norm_epsilon": 1e-5}
 

@@ -6,6 +6,7 @@ from blockscale.files.lazy_array import InMemory, LazyArray
 from blockscale.models.architecture import Hyperparameters
 from blockscale.models.config import Config
 from blockscale.models.decoder import Block, Decoder
+from blockscale.models.forward.network import Network
 from blockscale.models.mapping import AnyRule
 from blockscale.models.rope import llama3_divisors
 from blockscale.models.steps import Regroup
@@ -24,8 +25,13 @@ DEFAULTS: dict[str, dict[str, float]] = {
 }
 
 
+class LlamaNetwork(Network):
+    rotates_neighbours = True
+
+
 class Llama(Decoder):
     name = "llama"
+    network = LlamaNetwork
     model_types = tuple(DEFAULTS)
     rope_types = (*Decoder.rope_types, "llama3")
 

@@ -3,17 +3,77 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
+import numpy as np
+
 from blockscale.models.architecture import Hyperparameters
 from blockscale.models.config import Config
 from blockscale.models.decoder import Block, Decoder
+from blockscale.models.forward.graph import Graph
+from blockscale.models.forward.layers import combine, linear
+from blockscale.models.forward.mixers import attend, convolve, delta_rule
+from blockscale.models.forward.network import Network
+from blockscale.models.forward.settings import Settings
+from blockscale.models.forward.weights import Weights
 from blockscale.models.mapping import AnyRule, Rule
 from blockscale.models.steps import AddOne, DropMiddleAxis, NegatedExp, Regroup
 
 MTP_NORMS = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "shared_head_norm": "norm"}
 
 
+class Qwen35Network(Network):
+    """On text, all sections of its multimodal rotation have the same position, so that is a plain one."""
+
+    ffn_norm = "post_attention_norm"
+
+    def __init__(self, settings: Settings, weights: Weights) -> None:
+        super().__init__(settings, weights)
+        self.period = settings.count("full_attention_interval", 4)
+        self.taps = settings.count("ssm.conv_kernel")
+        self.key_heads, self.key_size = settings.count("ssm.group_count"), settings.count("ssm.state_size")
+        self.value_heads = settings.count("ssm.time_step_rank")
+        self.value_size = settings.count("ssm.inner_size") // self.value_heads
+
+    def is_recurrent(self, index: int) -> bool:
+        return index < self.layers and (index + 1) % self.period != 0
+
+    def mixer_output(self, index: int) -> str:
+        return f"blk.{index}.{'ssm_out' if self.is_recurrent(index) else 'attn_output'}"
+
+    def attention(self, g: Graph, index: int, x: np.ndarray) -> np.ndarray:
+        block = f"blk.{index}"
+        if self.is_recurrent(index):
+            return self.delta_net(g, block, x)
+        both = linear(g, x, f"{block}.attn_q", 2 * self.heads * self.head_size)
+        queries, gates = both.reshape(g.tokens, self.heads, 2, self.head_size).transpose(2, 0, 1, 3)
+        k, v = self.keys_and_values(g, x, block)
+        mixed = attend(g, block, self.norm_heads(g, queries, f"{block}.attn_q"), k, v, self.rotation)
+        combine(g, "sigmoid_gate", mixed.reshape(gates.shape), gates)
+        return mixed
+
+    def delta_net(self, g: Graph, block: str, x: np.ndarray) -> np.ndarray:
+        qk_size, v_size = 2 * self.key_heads * self.key_size, self.value_heads * self.value_size
+        qkv = linear(g, x, f"{block}.attn_qkv", qk_size + v_size)
+        gates = linear(g, x, f"{block}.attn_gate", v_size)
+        alphas = linear(g, x, f"{block}.ssm_alpha", self.value_heads, bias=f"{block}.ssm_dt.bias")
+        betas = linear(g, x, f"{block}.ssm_beta", self.value_heads)
+        convolve(g, block, qkv, self.weights.array(f"{block}.ssm_conv1d.weight", qk_size + v_size, self.taps))
+        qk = qkv[:, :qk_size].reshape(g.tokens, -1, self.key_size)
+        v = qkv[:, qk_size:].reshape(g.tokens, -1, self.value_size)
+        answers = delta_rule(
+            g, block, qk, v, alphas, betas, self.weights.array(f"{block}.ssm_a", self.value_heads)
+        )
+        return combine(g, "silu_gate", self.norm(g, answers, f"{block}.ssm_norm").reshape(gates.shape), gates)
+
+    def mtp_input(self, g: Graph, index: int, embedded: np.ndarray, hidden: np.ndarray) -> np.ndarray:
+        head, both = f"blk.{index}.nextn", g.buffer(g.tokens, 2 * self.width)
+        halves = self.norm(g, embedded, f"{head}.enorm"), self.norm(g, hidden, f"{head}.hnorm")
+        g.add(lambda: np.concatenate(halves, axis=1, out=both))
+        return linear(g, both, f"{head}.eh_proj", self.width)
+
+
 class Qwen35(Decoder):
     name = "qwen35"
+    network: ClassVar[type[Network]] = Qwen35Network
     model_types = ("qwen3_5", "qwen3_5_text")
     defaults = Decoder.defaults | {
         "head_dim": 256,

@@ -2,15 +2,28 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from blockscale.models.architecture import Hyperparameters
-from blockscale.models.architectures.qwen35 import Qwen35
+from blockscale.models.architectures.qwen35 import Qwen35, Qwen35Network
 from blockscale.models.config import Config
 from blockscale.models.decoder import Block
+from blockscale.models.forward.graph import Graph
+from blockscale.models.forward.layers import combine, gated_ffn, linear
 from blockscale.models.mapping import AnyRule
+
+
+class Qwen35MoeNetwork(Qwen35Network):
+    def feed_forward(self, g: Graph, block: str, x: np.ndarray, onto: np.ndarray) -> None:
+        super().feed_forward(g, block, x, onto)
+        shared = gated_ffn(g, x, block, "silu_gate", suffix="_shexp")
+        combine(g, "sigmoid_gate", shared, linear(g, x, f"{block}.ffn_gate_inp_shexp", 1))
+        combine(g, "add", onto, shared)
 
 
 class Qwen35Moe(Qwen35):
     name = "qwen35moe"
+    network = Qwen35MoeNetwork
     model_types = ("qwen3_5_moe", "qwen3_5_moe_text")
 
     def __init__(self, config: Config, mtp_layers: int = 0) -> None:

@@ -1,0 +1,7 @@
+"""The kernels of a transformer's forward pass, other than products and norms. All work in float32."""
+
+# Keys are cached in fp16 as [sequence][head][position // KEY_BLOCK][dimension][KEY_BLOCK], so that a
+# vector holds one dimension of neighbouring positions. Values are [sequence][head][position][dimension],
+# padded to a multiple of VALUE_PADDING. A cache's capacity is a multiple of KEY_BLOCK.
+KEY_BLOCK = 64
+VALUE_PADDING = 16

@@ -1,0 +1,102 @@
+"""The kernels of a product: for one matrix, and for experts that each have their own tokens."""
+
+from collections.abc import Callable
+
+from blockscale.formats import Format
+from blockscale.kernels.linear.band import band_multiplier
+from blockscale.kernels.linear.layout import ROW_TILES, TileShape, block_columns, record_bytes
+from blockscale.simd.vector import (
+    ELEMENTS,
+    F32,
+    I64,
+    Ptr,
+    address,
+    compiled,
+    load_first,
+    minimum,
+    native_lanes,
+    pointer,
+    stack,
+    store_first,
+)
+
+_TOKENS_PER_PASS = 128  # whose activations stay in the L2 cache while the bands go by
+
+
+def product(fmt: Format, shape: TileShape, out_dtype: str, routed: bool) -> Callable[..., None]:
+    multiply_band, lanes, out_type = band_multiplier(fmt, shape), native_lanes(), ELEMENTS[out_dtype]
+    band_rows, tile, sum_vectors = ROW_TILES * lanes, shape.tokens, _TOKENS_PER_PASS * ROW_TILES
+    band_block_bytes = band_rows * fmt.row_bytes(block_columns(fmt))
+    token_block_bytes = block_columns(fmt) // 32 * record_bytes(fmt)
+
+    @compiled
+    def multiply(
+        start: int, stop: int, weights: tuple, activations: Ptr, tokens: int, out: Ptr, adds: bool
+    ) -> None:
+        tiles, rows, blocks, factor, bias = weights
+        sums = stack(sum_vectors)
+        for first in range(0, tokens, _TOKENS_PER_PASS):
+            count, records = (
+                minimum(_TOKENS_PER_PASS, tokens - first),
+                activations + first * blocks * token_block_bytes,
+            )
+            for band in range(start, stop):
+                multiply_band(
+                    tiles + band * blocks * band_block_bytes,
+                    blocks,
+                    records,
+                    (count + tile - 1) // tile,
+                    sums,
+                )
+                for i in range(ROW_TILES):
+                    row = band * band_rows + i * lanes
+                    shift = load_first(pointer(bias, F32) + row, rows - row if address(bias) else 0)
+                    for token in range(count):
+                        place, result = (
+                            out + ((first + token) * rows + row),
+                            sums[token * ROW_TILES + i] * factor + shift,
+                        )
+                        store_first(
+                            place, result + load_first(place, rows - row) if adds else result, rows - row
+                        )
+
+    def multiply_matrix(
+        start: int,
+        stop: int,
+        tiles: Ptr,
+        rows: int,
+        blocks: int,
+        factors: Ptr,
+        bias: Ptr,
+        activations: Ptr,
+        out: Ptr,
+        tokens: int,
+        adds: int,
+    ) -> None:
+        """Bands of `factor * (x @ Wᵀ) + bias`, stored in `out` or added to it. `bias` may be null."""
+        weights = tiles, rows, blocks, pointer(factors, F32)[0], bias
+        multiply(start, stop, weights, activations, tokens, pointer(out, out_type), adds != 0)
+
+    def multiply_experts(
+        start: int,
+        stop: int,
+        tiles: Ptr,
+        rows: int,
+        blocks: int,
+        factors: Ptr,
+        bias: Ptr,
+        activations: Ptr,
+        out: Ptr,
+        groups: Ptr,
+    ) -> None:
+        """An item is a band of a group, which is three words: an expert, its first token and their number."""
+        bands = (rows + band_rows - 1) // band_rows
+        for item in range(start, stop):
+            group, band = pointer(groups, I64) + item // bands * 3, item % bands
+            expert, first, tokens = group[0], group[1], group[2]
+            own = tiles + expert * bands * blocks * band_block_bytes
+            weights = own, rows, blocks, pointer(factors, F32)[expert], bias
+            records = activations + first * blocks * token_block_bytes
+            multiply(band, band + 1, weights, records, tokens, pointer(out, out_type) + first * rows, False)
+
+    return multiply_experts if routed else multiply_matrix

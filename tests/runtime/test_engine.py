@@ -1,0 +1,153 @@
+"""The forward pass against transformers."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from peers import missing, run_llama
+from tiny_models import MODELS, TOKENS, MtpHead, edit_json, edit_weights, reference_logits, save_tiny_model
+
+import blockscale
+from blockscale import BlockscaleError
+from blockscale.files.gguf_reader import read_gguf
+from blockscale.files.hub import resolve_source
+from blockscale.files.model import Value, ValueType
+from blockscale.models.source import open_model
+from blockscale.runtime.engine import Engine, load_engine
+from blockscale.runtime.layerwise import block_recorder, mtp_streams, run_chunks
+from blockscale.runtime.statistics import collect_squares
+
+LONG = np.random.default_rng(1).integers(3, 300, 600).tolist()
+
+
+def logits_of(engine, tokens):
+    return engine.logits(engine.session(len(tokens)).feed(tokens))
+
+
+def assert_close(logits, expected, share=0.01):
+    """Keys and values are cached in fp16. That can flip a near-tie between experts, hence the quantile."""
+    worst = np.abs(logits - expected).max(axis=1)
+    assert np.quantile(worst, 0.95) < share * expected.std()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_architecture(name, tmp_path):
+    expected = reference_logits(save_tiny_model(name, tmp_path))
+    engine = load_engine(tmp_path)
+    whole = logits_of(engine, TOKENS)
+    assert_close(whole, expected)
+    session = engine.session(64)
+    session.feed(TOKENS[::-1])
+    session.reset()
+    parts = [session.feed(TOKENS[:13]), *(session.feed([token]) for token in TOKENS[13:])]
+    assert_close(engine.logits(np.concatenate(parts)), whole, 1e-3)
+
+
+@pytest.mark.parametrize("name", ["gemma3-unusual", "qwen35moe"])
+def test_long_sequences_on_every_path(name, tmp_path, isa):
+    expected = reference_logits(save_tiny_model(name, tmp_path), LONG)
+    assert_close(logits_of(load_engine(tmp_path), LONG), expected)
+
+
+def test_batched_sequences_and_threads_change_nothing(tmp_path):
+    save_tiny_model("qwen35moe", tmp_path)
+    prompts = [LONG[:70], LONG[100:103], LONG[200:240]]
+    alone = [logits_of(load_engine(tmp_path, threads=1), prompt)[-2:] for prompt in prompts]
+    engine = load_engine(tmp_path, threads=3)
+    session = engine.session(70, sequences=3)
+    for sequence, prompt in enumerate(prompts):
+        session.feed(prompt[:-2], sequence)
+    together = [engine.logits(session.step([prompt[i] for prompt in prompts])) for i in (-2, -1)]
+    np.testing.assert_array_equal(np.stack(together, axis=1), alone)
+    with pytest.raises(BlockscaleError, match="context of 70"):
+        session.step([1, 1, 1])
+    with pytest.raises(BlockscaleError, match="0 to 511"):
+        session.feed([512], 1)
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+def test_real_models(name):
+    try:
+        folder = resolve_source(name)
+    except BlockscaleError as error:
+        missing(str(error))
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(
+        "Rain fell on the harbour, and by 9:45 the boats"
+    ).input_ids
+    np.testing.assert_allclose(
+        logits_of(load_engine(name), tokens), reference_logits(model, tokens), atol=0.05
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "preset"), [("qwen35moe", "Q8_0_ROCMFPX"), ("llama", "NVFP4"), ("mixtral", "IQ4_NL")]
+)
+def test_a_quantized_file_runs_as_its_decoded_weights_do(name, preset, tmp_path):
+    save_tiny_model(name, tmp_path)
+    quantized, decoded = tmp_path / "quantized.gguf", tmp_path / "decoded.gguf"
+    if preset == "IQ4_NL":  # we have no kernel for it
+        blockscale.quantize_model(tmp_path, decoded, "F32")
+        run_llama("llama-quantize", "--pure", decoded, quantized, preset)
+    else:
+        blockscale.quantize_model(tmp_path, quantized, preset)
+    blockscale.quantize_model(quantized, decoded, "F32", allow_requantize=True, force=True)
+    logits, expected = (logits_of(load_engine(path), TOKENS) for path in (quantized, decoded))
+    assert np.median(np.abs(logits - expected)) < 0.03 * expected.std()  # 8-bit activations
+
+
+def with_mtp_head(name, folder):
+    model = save_tiny_model(name, folder)
+    head = MtpHead(model)
+    edit_weights(folder, head.tensors())
+    edit_json(folder / "config.json", mtp_num_hidden_layers=1)
+    return model, head
+
+
+def test_the_mtp_head(tmp_path):
+    model, head = with_mtp_head("qwen35", tmp_path)
+    engine = load_engine(tmp_path)
+    network, hidden = engine.network, engine.session(64).feed(TOKENS)
+    out = np.empty((1, len(TOKENS) - 1, network.width), np.float32)
+    run_chunks(
+        network, block_recorder(network, 4), *mtp_streams(network, np.array([TOKENS]), hidden[None]), out=out
+    )
+    run_chunks(network, lambda g, x: network.norm(g, x, "blk.4.nextn.shared_head_norm"), out, out=out)
+    assert_close(engine.logits(out), head.logits(model, TOKENS[1:], torch.from_numpy(hidden[:-1])))
+    counts = collect_squares(open_model(tmp_path), np.array([TOKENS])).counts
+    assert counts["blk.4.nextn.eh_proj.weight"] == counts["blk.4.ffn_down.weight"] == len(TOKENS) - 1
+
+
+def test_an_overflow_in_a_late_chunk_keeps_the_statistics_so_far(tmp_path):
+    model = save_tiny_model("llama", tmp_path)
+    embedding = model.model.embed_tokens.weight.detach().clone()
+    embedding[400] = torch.inf
+    edit_weights(tmp_path, {"model.embed_tokens.weight": embedding})
+    clean = collect_squares(open_model(tmp_path), np.array([TOKENS]))
+    spoiled = collect_squares(open_model(tmp_path), np.array([TOKENS, [400] * len(TOKENS)]))
+    assert "overflowed" in spoiled.warnings[0]
+    for name in clean.sums:
+        np.testing.assert_array_equal(spoiled.sums[name], clean.sums[name])
+
+
+def test_damaged_models_are_refused(tmp_path):
+    save_tiny_model("llama", tmp_path)
+    path = tmp_path / "model.gguf"
+    blockscale.quantize_model(tmp_path, path, "Q4_0_ROCMFP4_FAST")
+    for key, value, message in [
+        ("llama.attention.head_count", 8, "has shape"),
+        ("llama.attention.head_count_kv", 3, "divisor"),
+        ("llama.block_count", 3, "no tensor blk.2"),
+        ("llama.embedding_length", "wide", "whole number"),
+        ("general.architecture", "rwkv7", "cannot run"),
+    ]:
+        model = read_gguf(path)
+        model.metadata[key] = Value(ValueType.UINT32, value)
+        with pytest.raises(BlockscaleError, match=message):
+            Engine(model)
+    tensor = next(tensor for tensor in read_gguf(path).tensors if tensor.name == "blk.1.ffn_up.weight")
+    with path.open("r+b") as file:
+        file.seek(tensor.offset + tensor.nbytes - 1)
+        file.write(b"\x7f")
+    with pytest.raises(BlockscaleError, match=r"blk\.1\.ffn_up\.weight holds"):
+        load_engine(path)
