@@ -1,0 +1,154 @@
+"""The tokenizer built from GGUF metadata gives the original's ids, and llama.cpp's."""
+
+import random
+import unicodedata
+
+import pytest
+import sentencepiece
+from llama_logits import llama_token_ids
+from tiny_tokenizers import TEXT, UNSEEN_TEXT, byte_level_tokenizer, sentencepiece_model
+from tokenizers import Tokenizer as Original
+
+from blockscale import BlockscaleError
+from blockscale.files.gguf_writer import lay_out
+from blockscale.files.hub import resolve_source
+from blockscale.files.model import Model, Value, ValueType
+from blockscale.tokenizer.byte_level_codec import RULES
+from blockscale.tokenizer.convert import convert_tokenizer
+from blockscale.tokenizer.tokenizer import Detokenizer, Tokenizer
+
+PROBE = TEXT + UNSEEN_TEXT
+ODD = [
+    " ",
+    "  ",
+    "\n",
+    "\r\n",
+    "\t",
+    "\u00a0",
+    "\u3000",
+    "\u200d",
+    "\u0301",
+    "'s",
+    "'LL",
+    "007",
+    "٣",
+    "½",
+    "<",
+]
+
+
+def random_texts(count):
+    rng = random.Random(0)
+    for _ in range(count):
+        starts = rng.choices(range(len(PROBE)), k=rng.randrange(12))
+        yield "".join(rng.choice([PROBE[i : i + rng.randrange(12)], rng.choice(ODD)]) for i in starts)
+
+
+def converted(folder, size=600, **options):
+    metadata, _ = convert_tokenizer(folder, {}, size=size, **options)
+    return Model("tiny", metadata | {"general.architecture": Value(ValueType.STRING, "llama")}, [], [])
+
+
+def llama_ids(model, folder, text):
+    (folder / "vocabulary.gguf").write_bytes(lay_out(model.metadata, []).header)
+    return llama_token_ids(folder / "vocabulary.gguf", text)
+
+
+def decoded(tokenizer, ids):
+    detokenizer = Detokenizer(tokenizer, starts_text=True)
+    return [*map(detokenizer.push, ids), detokenizer.finish()]
+
+
+@pytest.fixture
+def byte_level(tmp_path):
+    original = byte_level_tokenizer(size=540)
+    original.add_tokens(["<think>", "sacks of"])
+    original.save(str(tmp_path / "tokenizer.json"))
+    return tmp_path
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+def test_real_vocabularies(name):
+    folder = resolve_source(name)
+    original = Original.from_file(str(folder / "tokenizer.json"))
+    tokenizer = Tokenizer(converted(folder, original.get_vocab_size()))
+    for text in PROBE, f"a<|endoftext|> {PROBE}", *random_texts(500):
+        ids = tokenizer.encode(text, special=True)
+        assert ids == original.encode(text).ids, text
+        assert "".join(decoded(tokenizer, ids)) == original.decode(ids)
+
+
+@pytest.mark.parametrize("pre", RULES)
+def test_every_known_name_splits_as_llama_cpp_does(pre, byte_level):
+    model = converted(byte_level, pre=pre)
+    model.metadata["tokenizer.ggml.bos_token_id"] = Value(ValueType.UINT32, 540)
+    text = f"<think>{PROBE}<|endoftext|>{''.join(random_texts(40))}"
+    if RULES[pre] in (RULES["tekken"], RULES["gpt-4o"]):  # llama.cpp only approximates these at marks
+        text = "".join(char for char in text if not unicodedata.category(char).startswith("M"))
+    tokenizer = Tokenizer(model)
+    assert tokenizer.prefix + tokenizer.encode(text, special=True) == llama_ids(model, byte_level, text)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"add_dummy_prefix": False}, {"split_by_whitespace": False}], ids=str
+)
+def test_sentencepiece(options, tmp_path):
+    (tmp_path / "tokenizer.model").write_bytes(sentencepiece_model(**options))
+    original = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_model(**options))
+    model = converted(tmp_path)
+    tokenizer = Tokenizer(model)
+    for text in PROBE, "<s> <0x41>", *random_texts(500):
+        assert tokenizer.encode(text) == original.encode(text), text
+        assert "".join(decoded(tokenizer, original.encode(text))) == text
+    text = f"{PROBE}</s>{PROBE}"
+    assert tokenizer.prefix + tokenizer.encode(text, special=True) == llama_ids(model, tmp_path, text)
+
+
+def test_control_tokens_are_text_unless_asked_for_and_user_defined_ones_never(byte_level):
+    tokenizer = Tokenizer(converted(byte_level))
+    end, think = (tokenizer.tokens.index(text) for text in ("<|endoftext|>", "<think>"))
+    assert tokenizer.encode("<think><|endoftext|>", special=True) == [think, end]
+    ids = tokenizer.encode("<think><|endoftext|>")
+    assert ids[0] == think and end not in ids
+    assert "".join(decoded(tokenizer, [*ids, end, 599])) == "<think><|endoftext|>"
+    assert tokenizer.stop_tokens == {end}
+
+
+def test_a_split_character_waits_for_its_last_byte(byte_level):
+    tokenizer = Tokenizer(converted(byte_level))
+    ids = tokenizer.encode("🦆")
+    assert len(ids) > 1
+    assert decoded(tokenizer, ids) == [""] * (len(ids) - 1) + ["🦆", ""]
+    assert "".join(decoded(tokenizer, ids[:-1])) == "\ufffd"
+
+
+@pytest.mark.parametrize("kind", ["gpt-2", "smollm", "llama-bpe", "qwen35", "tekken", "default", True, False])
+def test_blocks_give_the_ids_of_the_whole_text(kind, byte_level):
+    if isinstance(kind, bool):
+        (byte_level / "tokenizer.json").unlink()
+        (byte_level / "tokenizer.model").write_bytes(sentencepiece_model(split_by_whitespace=kind))
+    tokenizer = Tokenizer(converted(byte_level, pre=kind if isinstance(kind, str) else None))
+    text = "".join([PROBE, *random_texts(300)])
+    parts = list(tokenizer.encode_blocks(text[i : i + 7] for i in range(0, len(text), 7)))
+    assert len(parts) > 10
+    assert [token for part in parts for token in part] == tokenizer.encode(text)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("model", None, "holds no tokenizer"),
+        ("model", Value(ValueType.STRING, "bert"), "kind 'bert'"),
+        ("pre", Value(ValueType.STRING, "novel"), "rules 'novel'"),
+        ("merges", None, "merges is missing"),
+        ("tokens", Value(ValueType.UINT32, 3), "tokens has the wrong type"),
+        ("eos_token_id", Value(ValueType.STRING, "3"), "eos_token_id has the wrong type"),
+        ("token_type", Value(ValueType.ARRAY, [1], ValueType.INT32), "1 items for 600 tokens"),
+    ],
+)
+def test_unusable_metadata_is_named(key, value, message, byte_level):
+    model = converted(byte_level)
+    model.metadata.pop(f"tokenizer.ggml.{key}", None)
+    model.metadata |= {f"tokenizer.ggml.{key}": value} if value else {}
+    with pytest.raises(BlockscaleError, match=f"tiny.*{message}"):
+        Tokenizer(model)
