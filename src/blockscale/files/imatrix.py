@@ -12,14 +12,14 @@ from blockscale.files.gguf_cursor import damaged, decode_text, open_input
 from blockscale.files.gguf_foreign import SNIFF_BYTES, foreign_kind
 from blockscale.files.gguf_header import MAGIC
 from blockscale.files.gguf_reader import read_gguf
-from blockscale.files.model import LazyTensor, Metadata, ValueType
+from blockscale.files.model import Metadata, ValueType
 from blockscale.formats import F32
 
-_SUMS, _COUNTS = ".in_sum2", ".counts"
+SUMS, COUNTS = ".in_sum2", ".counts"
 _LEGACY_ENTRY_LIMIT = 2**18
 _LEGACY_TEXT_LIMIT = 2**16
 _LEGACY_VALUE_LIMIT = 2**25  # in one entry: 1024 experts with rows of 32768
-_REMEDY = "give a file written by llama-imatrix"
+_REMEDY = "give a file written by `blockscale imatrix` or llama-imatrix"
 
 
 @dataclass(frozen=True)
@@ -30,21 +30,47 @@ class Imatrix:
     chunk_count: int  # 0 if the file does not say
 
 
+@dataclass(frozen=True)
+class Totals:
+    """An importance matrix before the division, in which form two can be added."""
+
+    sums: dict[str, np.ndarray]  # [experts or 1, columns] of squared inputs
+    counts: dict[str, np.ndarray]  # [experts or 1] of tokens
+    datasets: list[str]
+    chunk_count: int
+
+    def means(self, name: str) -> np.ndarray:
+        """Flat. An expert that no token reached gets ones."""
+        sums, counts = self.sums[name], self.counts[name][:, None]
+        with np.errstate(over="ignore"):
+            return np.divide(sums, counts, out=np.ones_like(sums), where=counts > 0).reshape(-1)
+
+
 def read_imatrix(path: Path) -> Imatrix:
     """Either format; the contents decide, not the name."""
+    totals = read_totals(path, chunk_size=1)
+    entries = {name: totals.means(name) for name in totals.sums}
+    for name, values in entries.items():
+        _check_finite(path, name, values)
+    return Imatrix(entries, totals.datasets, totals.chunk_count)
+
+
+def read_totals(path: Path, chunk_size: int) -> Totals:
+    """A legacy file counts chunks without giving their size, and holds all experts as one row."""
     path = Path(path)
     with open_input(path) as file, np.errstate(all="ignore"):
         start = file.read(SNIFF_BYTES)
         if start.startswith(MAGIC):
-            imatrix = _read_gguf_format(path)
+            totals = _read_gguf_format(path)
         elif foreign := foreign_kind(start):
             raise BlockscaleError(f"{path} is not an importance matrix: it is {foreign[0]}; {_REMEDY}")
         else:
             file.seek(0)
-            imatrix = _read_legacy_format(_LegacyFile(path, file))
-    for name, values in imatrix.entries.items():
-        _check_finite(path, name, values)
-    return imatrix
+            totals = _read_legacy_format(_LegacyFile(path, file), chunk_size)
+    for name in totals.sums:
+        _check_finite(path, name, totals.sums[name])
+        _check_finite(path, name, totals.counts[name])
+    return totals
 
 
 def _check_finite(path: Path, name: str, values: np.ndarray) -> None:
@@ -52,29 +78,23 @@ def _check_finite(path: Path, name: str, values: np.ndarray) -> None:
         raise BlockscaleError(f"{path}: the entry {name} holds a NaN or Inf; collect the imatrix again")
 
 
-def _read_gguf_format(path: Path) -> Imatrix:
+def _read_gguf_format(path: Path) -> Totals:
     model = read_gguf(path)
     tensors = {tensor.name: tensor for tensor in model.tensors}
-    names = dict.fromkeys(name.rpartition(".")[0] for name in tensors if name.endswith((_SUMS, _COUNTS)))
+    names = dict.fromkeys(name.rpartition(".")[0] for name in tensors if name.endswith((SUMS, COUNTS)))
     if not names:
         raise BlockscaleError(f"{path} is a GGUF file, but holds no importance data; {_REMEDY}")
-    entries = {}
+    totals = Totals({}, {}, *_provenance(path, model.metadata))
     for name in names:
-        for part in (name + _SUMS, name + _COUNTS):
+        for part in (name + SUMS, name + COUNTS):
             if part not in tensors:
                 raise damaged(path, f"the tensor {part} is missing")
-        entries[name] = _mean_squares(path, name, tensors[name + _SUMS], tensors[name + _COUNTS])
-    return Imatrix(entries, *_provenance(path, model.metadata))
-
-
-def _mean_squares(path: Path, name: str, sums: LazyTensor, counts: LazyTensor) -> np.ndarray:
-    if sums.format != F32 or counts.format != F32 or counts.rows * counts.columns != sums.rows:
-        raise damaged(path, f"the entry {name} needs F32 sums, and an F32 count for each row of them")
-    means, tokens = sums.read(0, sums.rows), counts.read(0, counts.rows).reshape(-1)
-    _check_finite(path, name, tokens)
-    means /= tokens[:, None]
-    means[tokens <= 0] = 1  # an expert that no token reached
-    return means.reshape(-1)
+        sums, counts = tensors[name + SUMS], tensors[name + COUNTS]
+        if sums.format != F32 or counts.format != F32 or counts.rows * counts.columns != sums.rows:
+            raise damaged(path, f"the entry {name} needs F32 sums, and an F32 count for each row of them")
+        totals.sums[name] = sums.read(0, sums.rows)
+        totals.counts[name] = counts.read(0, counts.rows).reshape(-1)
+    return totals
 
 
 def _provenance(path: Path, metadata: Metadata) -> tuple[list[str], int]:
@@ -115,21 +135,22 @@ class _LegacyFile:
         return decode_text(self.take(length, what))
 
 
-def _read_legacy_format(file: _LegacyFile) -> Imatrix:
+def _read_legacy_format(file: _LegacyFile, chunk_size: int) -> Totals:
     count = file.integer("the entry count")
     if not 1 <= count <= _LEGACY_ENTRY_LIMIT:
         raise file.refuse(f"it claims {count:,} entries")
-    entries = {}
+    sums, counts = {}, {}
     for _ in range(count):
         name = file.text("an entry's name")
         what = f"the entry {name}"
         calls, length = file.integer(what), file.integer(what)
-        if name in entries or length < 1:
-            raise file.refuse(f"{what} appears twice" if name in entries else f"{what} has no values")
+        if name in sums or length < 1:
+            raise file.refuse(f"{what} appears twice" if name in sums else f"{what} has no values")
         if length > _LEGACY_VALUE_LIMIT:
             raise file.refuse(f"{what} claims {length:,} values")
-        entries[name] = np.frombuffer(file.take(4 * length, what), "<f4") / np.float32(max(calls, 1))
+        sums[name] = np.frombuffer(file.take(4 * length, what), "<f4")[None] * np.float32(chunk_size)
+        counts[name] = np.array([max(calls, 1) * chunk_size], np.float32)
     # Older files end after the entries, or after the chunk count.
     chunk_count = file.integer("the chunk count") if file.remaining else 0
     dataset = file.text("the dataset's name") if file.remaining else ""
-    return Imatrix(entries, [dataset] if dataset else [], max(chunk_count, 0))
+    return Totals(sums, counts, [dataset] if dataset else [], max(chunk_count, 0))
