@@ -18,6 +18,7 @@ from blockscale import quantize_model
 from blockscale.cli.quantize import command
 from blockscale.files.gguf_reader import read_gguf
 from blockscale.pipeline.presets import PRESETS
+from blockscale.simd.cache import cache_folder
 
 DENSE = GOLDEN / "dense.gguf"
 
@@ -168,3 +169,40 @@ def test_llama_quantize_turns_q4_0_into_rocmfp4_unasked():
     assert exit_code("llama-quantize", "q4.gguf", "out.gguf", "Q4_0_ROCMFP4_EVEN") == 0
     assert exit_code("llama-quantize", "q4.gguf", "out.gguf", "Q8_0") == 1
     assert exit_code("quantize", "q4.gguf", "-t", "Q4_0_ROCMFP4_EVEN") == 1
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("quantize", DENSE, "-o", "", "--dry-run", "--split-max-size", "100kB"),
+        ("llama-quantize", "--dry-run", "--keep-split", DENSE, "", "Q8_0"),
+    ],
+)
+def test_an_empty_output_is_refused(capsys, words):
+    assert exit_code(*words) == 1
+    assert "has no file name" in capsys.readouterr().err
+
+
+def test_a_tilde_is_the_home_folder_in_every_path(tmp_path, monkeypatch):
+    home = tmp_path / "home"
+    home.mkdir()
+    monkeypatch.setenv("BLOCKSCALE_CACHE_DIR", str(cache_folder()))
+    monkeypatch.setenv("HOME", str(home))
+    shutil.copy(GOLDEN / "dense.imatrix.gguf", home / "imatrix.gguf")
+    (home / "types.txt").write_text("attn_q=q8_0")
+    flags = ("--output=~/out.gguf", "--imatrix=~/imatrix.gguf", "--tensor-type-file=~/types.txt")
+    assert exit_code("quantize", DENSE, *flags) == 0
+    assert types(home / "out.gguf")["blk.0.attn_q.weight"] == "q8_0"
+
+
+def test_a_browser_link_names_the_output_without_its_escapes(capsys):
+    Path("Tiny v2-Q8_0.gguf").touch()
+    link = "https://huggingface.co/org/model/blob/main/Tiny%20v2-BF16.gguf"
+    assert exit_code("quantize", link, "-t", "Q8_0", "--imatrix", "absent.gguf") == 1
+    assert "Tiny v2-Q8_0.gguf already exists" in capsys.readouterr().err
+
+
+def test_it_runs_with_its_streams_closed():
+    script = '"$0" -m blockscale quantize "$1" -o out.gguf >&- 2>&-'
+    subprocess.run(["sh", "-c", script, sys.executable, DENSE], check=True)
+    assert types("out.gguf")["blk.0.attn_q.weight"] == "q4_0_rocmfp4"

@@ -7,7 +7,8 @@ from peers import GOLDEN, run_llama
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.gguf_reader import read_gguf
-from blockscale.files.gguf_writer import TensorEntry, lay_out, shard_metadata, shard_path
+from blockscale.files.gguf_shards import shard_metadata, shard_path
+from blockscale.files.gguf_writer import TensorEntry, lay_out
 from blockscale.files.model import Value, ValueType
 
 WHOLE = GOLDEN / "moe.gguf"

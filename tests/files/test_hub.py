@@ -179,3 +179,11 @@ def test_a_local_path_wins(hub, tmp_path):
     with pytest.raises(BlockscaleError, match="no such file or folder"):
         resolve_source("org/model/m.gguf")
     assert hub.downloads == []
+
+
+def test_a_weight_file_never_stands_for_other_weights(tmp_path):
+    for name in ("config.json", "model.safetensors", "tuned.safetensors"):
+        (tmp_path / name).touch()
+    assert resolve_source(tmp_path / "model.safetensors") == tmp_path
+    with pytest.raises(BlockscaleError, match=r"tuned\.safetensors is not part of the checkpoint"):
+        resolve_source(tmp_path / "tuned.safetensors")

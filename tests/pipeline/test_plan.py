@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from peers import GOLDEN, run_llama
-from quantizing import gaussian, runnable_parts, types, write_imatrix, write_model
+from quantizing import exit_code, gaussian, runnable_parts, types, write_imatrix, write_model
 
 from blockscale import BlockscaleError, quantize_model
 from blockscale.files.gguf_reader import read_gguf
@@ -283,3 +283,35 @@ def test_a_damaged_header_gives_a_plan_or_a_clean_error(tmp_path):
         except BlockscaleError:
             refused += 1
     assert 0 < refused < 300
+
+
+def test_a_draft_file_takes_the_whole_models_imatrix(tmp_path):
+    names = ["blk.0.attn_q", "blk.1.attn_q"]
+    source = model_with(tmp_path, names, keys={"block_count": 2, "nextn_predict_layers": 1})
+    imatrix = write_imatrix(tmp_path / "imatrix.gguf", {f"{name}.weight": np.ones(256) for name in names})
+    assert warnings(source, imatrix=imatrix, mtp="only") == ""
+
+
+@pytest.mark.parametrize(
+    ("architecture", "keys", "pruned", "breaks"),
+    [
+        ("qwen35", {"full_attention_interval": 4}, "1", True),
+        ("qwen35", {"full_attention_interval": 4}, "1,2,3,4", False),
+        ("qwen35", {"full_attention_interval": 4}, "7", False),
+        ("gemma3", {}, "0", True),
+        ("gemma3", {"attention.sliding_window_pattern": 2}, "0,1", False),
+        ("llama", {}, "1", False),
+    ],
+)
+def test_pruning_that_breaks_the_attention_pattern_is_announced(
+    tmp_path, capsys, architecture, keys, pruned, breaks
+):
+    source = model_with(tmp_path, [f"blk.{n}.attn_q" for n in range(8)], architecture=architecture, keys=keys)
+    assert exit_code("llama-quantize", "--dry-run", "--prune-layers", pruned, source, "Q8_0") == 0
+    assert ("breaks that pattern" in capsys.readouterr().err) == breaks
+
+
+def test_pruning_cuts_the_per_layer_clamps(tmp_path):
+    source = model_with(tmp_path, ["blk.0.attn_q", "blk.1.attn_q"], keys={"swiglu_clamp_exp": [1.0, 7.0]})
+    assert exit_code("llama-quantize", "--prune-layers", "0", source, tmp_path / "cut.gguf", "COPY") == 0
+    assert gguf.GGUFReader(tmp_path / "cut.gguf").fields["llama.swiglu_clamp_exp"].contents() == [7.0]

@@ -269,3 +269,11 @@ def test_a_killed_process_resumes(source, output, number):
     assert process.returncode != 0
     assert not output.exists()
     assert resumes(source, output)
+
+
+def test_a_file_with_the_work_folders_name_is_kept(source, output):
+    other = Path(f"{output}.partial")
+    other.write_text("a download")
+    with pytest.raises(BlockscaleError, match="move that file"):
+        quantize_model(source, output)
+    assert other.read_text() == "a download"

@@ -254,3 +254,10 @@ def test_damaged_json_is_writable_or_refused(tmp_path):
             (tmp_path / name).write_text(json.dumps(content))
         refused += is_refused(tmp_path)
     assert 50 < refused < 450
+
+
+@pytest.mark.parametrize(("pre", "noted"), [("qwen3", True), ("qwen2", False), (None, False)])
+def test_an_override_that_contradicts_known_rules_is_announced(tmp_path, pre, noted):
+    save(byte_level_tokenizer(PATTERNS["qwen2"]), tmp_path)
+    _, notes = convert_tokenizer(tmp_path, {}, size=600, pre=pre)
+    assert any("splitting rules of qwen2" in note for note in notes) == noted

@@ -38,7 +38,7 @@ class TerminalObserver(Observer):
         self.close()
         if done:
             say(f"note: resuming an interrupted run at {done / total:.0%}", err=True)
-        if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+        if sys.stderr and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
             self._bar = _new_bar()
             self._task = self._bar.add_task(stage, total=total, completed=done)
             self._bar.start()

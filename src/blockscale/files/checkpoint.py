@@ -68,6 +68,20 @@ def open_checkpoint(folder: Path) -> Checkpoint:
     return Checkpoint(arrays, [*(folder / shard for shard in shards), *side_files], notes)
 
 
+def require_member(path: Path) -> None:
+    """A weight file stands for its folder, unless that would convert other weights in its place."""
+    folder = path.parent
+    names = list_folder(folder)
+    if CONFIG not in names:  # the folder is refused when it is opened
+        return
+    shards = weight_files(str(folder), names, read_index(folder / INDEX) if INDEX in names else {})
+    if path.name not in shards:
+        raise BlockscaleError(
+            f"{path} is not part of the checkpoint beside it, whose weights are in {some_of(shards, 1)}; "
+            f"name the folder, or put this file in one of its own with {CONFIG} and the tokenizer"
+        )
+
+
 def list_folder(folder: Path) -> list[str]:
     try:
         return sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))

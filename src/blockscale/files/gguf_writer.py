@@ -8,12 +8,9 @@ from dataclasses import dataclass
 from blockscale.errors import BlockscaleError
 from blockscale.files.dialects import dialect_named, relabelled
 from blockscale.files.gguf_header import MAGIC, MAX_DIMENSIONS, VERSIONS, aligned, alignment_of
-from blockscale.files.gguf_shards import shard_metadata, shard_path
 from blockscale.files.gguf_values import pack_string, pack_value
 from blockscale.files.model import Metadata
 from blockscale.formats import Format
-
-__all__ = ["Layout", "TensorEntry", "lay_out", "shard_metadata", "shard_path"]
 
 
 @dataclass(frozen=True)

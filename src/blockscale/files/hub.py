@@ -50,9 +50,10 @@ def resolve_source(
 def _local_source(path: Path) -> Path:
     if path.is_dir():
         return path
-    if path.name in (CONFIG, INDEX) or path.suffix == ".safetensors":
+    if path.suffix == ".safetensors":
+        checkpoint.require_member(path)
         return path.parent
-    return path
+    return path.parent if path.name in (CONFIG, INDEX) else path
 
 
 def _fetch(repo: str, file: str | None, revision: str, check_config: Callable[[Path], object] | None) -> Path:

@@ -134,7 +134,13 @@ class StagedOutput:
 
     def _lock(self) -> int:
         while True:
-            self._folder.mkdir(exist_ok=True)
+            try:
+                self._folder.mkdir(exist_ok=True)
+            except FileExistsError:
+                raise BlockscaleError(
+                    f"cannot write {self._paths[0]}: the file {self._folder} has the name of its work "
+                    "folder; move that file, or choose another output"
+                ) from None
             try:
                 journal = os.open(
                     self._journal_path, os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o666

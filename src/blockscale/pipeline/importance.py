@@ -1,7 +1,7 @@
 """Match an importance matrix to a plan, and say before work starts where it will not help."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +9,11 @@ import numpy as np
 from blockscale.errors import BlockscaleError
 from blockscale.files.checkpoint_text import some_of
 from blockscale.files.imatrix import Imatrix, read_imatrix
-from blockscale.files.model import Metadata
+from blockscale.files.model import Metadata, Model
 from blockscale.formats import BlockFormat
 from blockscale.pipeline.metadata import short_text, u32
 from blockscale.pipeline.plan import PlannedTensor
-from blockscale.pipeline.roles import TABLES, Role, role_of
+from blockscale.pipeline.roles import TABLES, Role, block_of, role_of
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,13 @@ def load_importance(path: str | Path, include: Sequence[str] = (), exclude: Sequ
     }
     set_aside = frozenset(imatrix.entries.keys() - entries.keys())
     return Importance(str(path), entries, set_aside, _labels(str(path), imatrix, len(entries)))
+
+
+def for_blocks_of(importance: Importance, model: Model) -> Importance:
+    """Without the entries for blocks that were left out on purpose, and so are no sign of another model."""
+    blocks = {None, *(block_of(tensor.name) for tensor in model.tensors)}
+    entries = {name: values for name, values in importance.entries.items() if block_of(name) in blocks}
+    return replace(importance, entries=entries)
 
 
 def _labels(path: str, imatrix: Imatrix, entry_count: int) -> Metadata:

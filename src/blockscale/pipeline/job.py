@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from blockscale.errors import BlockscaleError
 from blockscale.files.checkpoint_text import some_of
 from blockscale.files.gguf_reader import GgufTensor
 from blockscale.files.model import LazyTensor, Metadata, Model, Value
@@ -26,6 +27,10 @@ class Destination:
     ids: str = "rocmfpx"
     split_max_size: int | None = None
     keep_split: bool = False  # each tensor stays in its shard, and in its place there
+
+    def __post_init__(self) -> None:
+        if not self.path.name:
+            raise BlockscaleError("the output has no file name; give one, such as model.gguf")
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,12 @@ _PER_BLOCK_KEYS = (
     "attention.head_count",
     "attention.head_count_kv",
     "attention.sliding_window_pattern",
+    "swiglu_clamp_exp",
+    "swiglu_clamp_shexp",
 )
+# Keys that, as one number n, give every n-th block full attention.
+_PERIOD_KEYS = ("full_attention_interval", "attention.sliding_window_pattern")
+_UNSTATED_PERIODS = {"gemma2": 2, "gemma3": 6}
 
 
 def renumbered(name: str, pruned: Collection[int]) -> str | None:
@@ -42,7 +47,24 @@ def prune(model: Model, pruned: Collection[int]) -> Model:
         if name := renumbered(tensor.name, pruned):
             tensors.append(copy.copy(tensor))
             tensors[-1].name = name
-    return replace(model, metadata=_pruned_metadata(model, pruned), tensors=tensors)
+    notes = [*model.notes, *_period_notes(model, pruned)]
+    return replace(model, metadata=_pruned_metadata(model, pruned), tensors=tensors, notes=notes)
+
+
+def _period_notes(model: Model, pruned: Collection[int]) -> list[str]:
+    """llama.cpp tells a block's kind from its number, which pruning changes."""
+    prefix = architecture_of(model)
+    stated = [entry.value for key in _PERIOD_KEYS if (entry := model.metadata.get(f"{prefix}.{key}"))]
+    period = stated[0] if stated else _UNSTATED_PERIODS.get(prefix)
+    if type(period) is not int or period < 2:
+        return []
+    kept = [block for block in range(mtp_layers(model).start) if block not in pruned]
+    if all(((old + 1) % period == 0) == ((new + 1) % period == 0) for new, old in enumerate(kept)):
+        return []
+    return [
+        f"one layer in {period} has full attention, and pruning breaks that pattern, so llama.cpp will "
+        f"refuse the file or run it wrongly; prune the last layers, or runs of {period}"
+    ]
 
 
 def _pruned_metadata(model: Model, pruned: Collection[int]) -> Metadata:

@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from blockscale.errors import BlockscaleError
-from blockscale.files.gguf_writer import lay_out, shard_metadata, shard_path
+from blockscale.files.gguf_shards import shard_metadata, shard_path
+from blockscale.files.gguf_writer import lay_out
 from blockscale.files.model import Metadata
 from blockscale.pipeline.plan import Plan, PlannedTensor, Shard
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from urllib.parse import unquote
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.dialects import dialect_named
@@ -13,7 +14,7 @@ from blockscale.files.hub import HUB_URL
 from blockscale.files.model import Model, Value, ValueType
 from blockscale.files.output import check_destination
 from blockscale.models.source import open_model
-from blockscale.pipeline.importance import load_importance
+from blockscale.pipeline.importance import for_blocks_of, load_importance
 from blockscale.pipeline.job import Destination, quantizing_job
 from blockscale.pipeline.layers import select_mtp
 from blockscale.pipeline.observer import Observer
@@ -57,6 +58,7 @@ def quantize_model(
     warnings are in the result, and an `observer` hears of them, and of progress, as the run goes.
     Bad input raises BlockscaleError.
     """
+    output, imatrix, tensor_type_file = map(_expand_home, (output, imatrix, tensor_type_file))
     recipe = Recipe(
         preset=find_preset(preset, pure),
         pure=pure,
@@ -80,16 +82,23 @@ def quantize_model(
     importance = None if imatrix is None else load_importance(imatrix)
 
     model = _open_model(source, revision, mtp, tokenizer_pre)
+    if importance and mtp == "only":
+        importance = for_blocks_of(importance, model)
     job = quantizing_job(model, recipe, destination, importance)
     if tensor_type_file:
         job = replace(job, inputs=[*job.inputs, Path(tensor_type_file)])
     return run_job(job, executor, force=force, dry_run=dry_run, observer=observer)
 
 
+def _expand_home(path: str | Path | None) -> str | None:
+    """Python leaves a ~ as it is, and so does a shell in --imatrix=~/FILE."""
+    return None if path is None else os.path.expanduser(path)  # noqa: PTH111  (keeps a trailing slash)
+
+
 def _source_name(source: str | Path) -> str:
     """Known before anything is downloaded, so that an output which exists is refused at once."""
     if url := HUB_URL.fullmatch(str(source)):
-        source = url["file"] or url["repo"]
+        source = unquote(url["file"] or url["repo"])
     path = Path(os.path.normpath(Path(source).absolute()))
     if path.suffix in (".safetensors", ".json"):
         path = path.parent

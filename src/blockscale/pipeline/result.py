@@ -65,7 +65,7 @@ def _ruin_warnings(plan: Plan, errors: Mapping[str, float]) -> list[str]:
     ruined.sort(key=lambda tensor: -errors[tensor.name])
     warnings = [
         f"{tensor.name} has an error of {errors[tensor.name]:.0%} in {tensor.format.label}, "
-        "whose scales do not suit its weights; give it another type with --tensor-type"
+        "whose range does not suit its weights; give it another type with --tensor-type"
         for tensor in ruined[:_MOST_NAMED]
     ]
     if len(ruined) > _MOST_NAMED:

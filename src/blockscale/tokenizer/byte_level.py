@@ -51,12 +51,18 @@ def is_byte_level(definition: Json) -> bool:
 
 def from_tokenizer_json(path: Path, definition: Json, pre: str | None) -> Vocabulary:
     rules = tuple(rule for stage in stages(definition["pre_tokenizer"]) for rule in _rules_of(stage))
-    pre = pre or next((name for name, known in SPLITTING_RULES.items() if known == rules), None)
+    recognised = next((name for name, known in SPLITTING_RULES.items() if known == rules), None)
+    pre = pre or recognised
     if pre is None:
         raise _unknown_rules(path)
     model = definition["model"]
     ids = token_ids(path, model.get("vocab"))
     vocabulary = _vocabulary(pre, ids, merge_pairs(path, model.get("merges"), ids))
+    if recognised and pre != recognised:
+        vocabulary.notes.append(
+            f"{path.name} has the splitting rules of {recognised}, but --tokenizer-pre makes them {pre}; "
+            "llama.cpp refuses a name that it does not know"
+        )
     # NFC leaves nearly all text as it is.
     if any(stage.get("type") != "NFC" for stage in stages(definition.get("normalizer"))):
         vocabulary.notes.append(f"{path.name} normalizes text, which llama.cpp does not: tokens may differ")
