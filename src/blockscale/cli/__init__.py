@@ -21,6 +21,12 @@ COMMANDS = {
     "llama-quantize": "The same for a GGUF, with the arguments of llama.cpp's llama-quantize.",
     "inspect": "Show a GGUF's metadata, tensors and bits per weight, or validate it.",
     "export": "Rewrite a ROCm GGUF for stock llama.cpp or another fork, losslessly.",
+    "run": "Continue a text with a model.",
+    "chat": "Talk to a model.",
+    "eval": "Measure perplexity, and KL divergence from a base model.",
+    "imatrix": "Collect or merge importance matrices.",
+    "bench": "Measure tokens per second.",
+    "build-c-library": "Build the C header and shared library, which need no Python.",
 }
 
 
