@@ -87,7 +87,7 @@ class MXFP8Quantizer:
     def make_empty(
         self, shape: Sequence[int], *, dtype: DTypeLike = np.float32, device: Any = None
     ) -> MXFP8Tensor:
-        """Uninitialised storage: torch tensors if `dtype` is torch's or a device is given, else NumPy arrays."""
+        """Uninitialised storage: in torch if `dtype` is torch's or a device is given, else in NumPy."""
         check_float(dtype, "dtype")
         _check_shape(shape, RuntimeError)
         in_torch = device is not None or is_torch_dtype(dtype)

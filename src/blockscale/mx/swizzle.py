@@ -33,7 +33,8 @@ def _rearrange(
         raise BlockscaleError(f"block_size is {block_size}; use 32, or 16 for NVFP4")
     if not shape or matrix_shape(shape)[0 if columnwise else 1] % block_size:
         raise BlockscaleError(
-            f"shape {tuple(shape)} does not split into blocks of {block_size}; pass the quantized tensor's shape"
+            f"shape {tuple(shape)} does not split into blocks of {block_size}; "
+            "pass the quantized tensor's shape"
         )
     padded = scale_shape(*matrix_shape(shape), columnwise, block_size)
     unpadded = scale_counts(shape, columnwise, block_size)[:: -1 if columnwise else 1]

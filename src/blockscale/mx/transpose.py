@@ -95,7 +95,7 @@ def _check_scales(scales: Array, out_scales: Array, rows: int, cols: int, swizzl
     (blocks, lines), least = scales.shape, scale_shape(rows, cols, columnwise=True)
     _require(
         blocks % TILE_BLOCKS == lines % TILE_LINES == 0 and blocks >= least[0] and lines >= least[1],
-        f"scale_inv_colwise must have a shape of at least {least}, in multiples of (4, 128), not {(blocks, lines)}",
+        f"scale_inv_colwise must be at least {least}, in multiples of (4, 128), not {(blocks, lines)}",
     )
     _require(
         not swizzled or blocks == least[0],

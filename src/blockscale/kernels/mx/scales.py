@@ -24,7 +24,7 @@ def scale_mover() -> Callable[..., None]:
     def move(
         start: int, stop: int, source: Ptr, source_layout: Ptr, target: Ptr, target_layout: Ptr, blocks: int
     ) -> None:
-        """Lines start..stop, where `start` is a multiple of 32. Within 32 lines, every layout has one stride."""
+        """Lines start..stop, from a multiple of 32. Within 32 lines, every layout has one stride."""
         old, new = read_layout(source_layout), read_layout(target_layout)
         for line in range(start, stop, 32):
             count = minimum(32, stop - line)

@@ -1,0 +1,54 @@
+"""The product of two row-wise MXFP8 matrices, by the best means on their device.
+
+The two GPU routes have not run on a GPU.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from blockscale.formats.microscaling import MXFP8_E4M3, MicroFormat
+from blockscale.mx import storage, swizzle_scales
+from blockscale.ops.arrays import as_array, as_dtype, same_kind
+from blockscale.ops.matmul import Mxfp8Operand, mxfp8_matmul
+
+
+class Operand(NamedTuple):
+    codes: torch.Tensor
+    scales: torch.Tensor  # compact
+    fmt: MicroFormat
+
+
+def tn_matmul(a: Operand, b: Operand, dtype: torch.dtype, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """`a @ b.T + bias`, summed in float32 and rounded once."""
+    shape, bias = (len(a.codes), len(b.codes)), None if bias is None else bias.detach().float().contiguous()
+    if 0 in (*shape, a.codes.shape[1]):
+        return a.codes.new_zeros(shape, dtype=dtype)
+    if not storage.on_gpu(a.codes):
+        left, right = (
+            Mxfp8Operand(as_array(x.codes), as_array(x.scales), x.fmt.element.name) for x in (a, b)
+        )
+        product = mxfp8_matmul(
+            left, right, bias=None if bias is None else as_array(bias), dtype=as_dtype(dtype)
+        )
+        return same_kind(product, a.codes)
+    if a.fmt == b.fmt == MXFP8_E4M3 and _has_block_scaled_cores(a.codes.device):
+        return (
+            _scaled_mm(a, b, dtype) if bias is None else _scaled_mm(a, b, torch.float32).add_(bias).to(dtype)
+        )
+    out = a.codes.new_empty(shape, dtype=dtype)
+    storage.kernels_for(out).matmul(a, b, bias, out)
+    return out
+
+
+def _has_block_scaled_cores(device: torch.device) -> bool:
+    """NVIDIA's Blackwell and later."""
+    return torch.version.cuda is not None and torch.cuda.get_device_capability(device) >= (10, 0)
+
+
+def _scaled_mm(a: Operand, b: Operand, dtype: torch.dtype) -> torch.Tensor:
+    left, right = (x.codes.view(torch.float8_e4m3fn) for x in (a, b))
+    left_scales, right_scales = (
+        swizzle_scales(x.scales, x.codes.shape).view(torch.float8_e8m0fnu).flatten() for x in (a, b)
+    )
+    return torch._scaled_mm(left, right.t(), left_scales, right_scales, out_dtype=dtype)
