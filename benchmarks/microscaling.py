@@ -1,0 +1,138 @@
+"""MXFP8 quantize and cast-and-transpose, beside a plain copy and torchao under torch.compile.
+
+    python benchmarks/microscaling.py [--size 4096] [--threads 2] [--rounds 31] [--device cuda]
+
+Times are medians of interleaved rounds, after a warm-up that compiles everything. Our outputs are
+preallocated; torchao allocates its own. The targets are for the CPU at the default size.
+"""
+
+import argparse
+import os
+import statistics
+import time
+import tracemalloc
+from collections.abc import Callable
+
+import torch
+from torchao.prototype.mx_formats.config import ScaleCalculationMode
+from torchao.prototype.mx_formats.mx_tensor import to_mx
+
+from blockscale import mx
+from blockscale.simd.isa import active_isa
+
+E4M3 = mx.DType.kFloat8E4M3
+PAUSE = 0.02  # seconds for the last case's threads to stop spinning
+# A case, the case to compare it with, and the highest ratio of their times.
+TARGETS = (
+    ("row-wise", "torchao row-wise", 1 / 3),
+    ("row-wise", "copy", 2.5),
+    ("cast-and-transpose", "torchao transpose", 1 / 25),
+    ("cast-and-transpose", "copy", 3.5),
+    ("cast-and-transpose, swizzled", "torchao transpose, swizzled", 1 / 25),
+    ("cast-and-transpose, swizzled", "copy", 3.5),
+    ("scales, then cast-and-transpose", "column-wise, then byte transpose", 1.0),
+)
+Cases = dict[str, Callable[[], object]]
+
+
+def our_cases(x: torch.Tensor) -> Cases:
+    quantizers = [
+        mx.MXFP8Quantizer(E4M3, rowwise=rowwise, columnwise=columnwise)
+        for rowwise, columnwise in ((True, False), (False, True), (True, True))
+    ]
+    by_rows, by_columns, by_both = quantizers
+    rows, columns, both = (quantizer(x) for quantizer in quantizers)
+    scales = by_columns.columnwise_scales(x)
+    out, out_scales = columns._columnwise_data.t().contiguous(), scales.t().contiguous()
+
+    def fused(scales: torch.Tensor, swizzled: bool = False) -> None:
+        mx.mxfp8_scaling_transpose_cast(x, scales, out, out_scales, *x.shape, E4M3, swizzled)
+
+    def unfused() -> None:
+        by_columns(x, out=columns)
+        out.copy_(columns._columnwise_data.t())
+        out_scales.copy_(columns._columnwise_scale_inv.t())
+
+    return {
+        "row-wise": lambda: by_rows(x, out=rows),
+        "column-wise": lambda: by_columns(x, out=columns),
+        "both directions": lambda: by_both(x, out=both),
+        "cast-and-transpose": lambda: fused(scales),
+        "cast-and-transpose, swizzled": lambda: fused(scales, swizzled=True),
+        "scales, then cast-and-transpose": lambda: fused(by_columns.columnwise_scales(x)),
+        "column-wise, then byte transpose": unfused,
+    }
+
+
+def peer_cases(x: torch.Tensor) -> Cases:
+    def quantize(source: torch.Tensor, swizzled: bool = False) -> object:
+        return to_mx(source.contiguous(), torch.float8_e4m3fn, 32, ScaleCalculationMode.RCEIL, swizzled)
+
+    copy = torch.empty_like(x)
+    return {
+        "copy": lambda: copy.copy_(x),
+        "torchao row-wise": torch.compile(lambda: quantize(x)),
+        "torchao transpose": torch.compile(lambda: quantize(x.t())),
+        "torchao transpose, swizzled": torch.compile(lambda: quantize(x.t(), swizzled=True)),
+    }
+
+
+def median_seconds(cases: Cases, rounds: int, device: torch.device) -> dict[str, float]:
+    """Each timed call follows an untimed one, which wakes its own thread pool."""
+    finish = torch.get_device_module(device).synchronize
+    times: dict[str, list[float]] = {name: [] for name in cases}
+    for _ in range(rounds):
+        for name, case in cases.items():
+            time.sleep(PAUSE)
+            case()
+            finish()
+            start = time.perf_counter()
+            case()
+            finish()
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def extra_bytes(case: Callable[[], object], device: torch.device) -> int:
+    """The peak of what one call allocates. On the CPU, NumPy's peak plus all that torch is asked for."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        case()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        tracemalloc.start()
+        case()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    return peak + sum(max(event.self_cpu_memory_usage, 0) for event in profile.function_events)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--size", type=int, default=4096)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=31)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    options = parser.parse_args()
+    os.environ["BLOCKSCALE_THREADS"] = str(options.threads)
+    torch.set_num_threads(options.threads)
+    torch.manual_seed(0)
+
+    x = (4 * torch.randn(options.size, options.size, device=options.device)).bfloat16()
+    ours = our_cases(x)
+    seconds = median_seconds(peer_cases(x) | ours, options.rounds, x.device)
+    machine = torch.cuda.get_device_name() if x.is_cuda else f"{active_isa().name}, {options.threads} threads"
+    print(f"{options.size} x {options.size} bf16; {machine}; torch {torch.__version__}\n")
+    print("| Case | ms | Extra memory, of the input |\n|---|--:|--:|")
+    for name, taken in seconds.items():
+        extra = f"{extra_bytes(ours[name], x.device) / x.nbytes:.2%}" if name in ours else ""
+        print(f"| {name} | {taken * 1e3:.3f} | {extra} |")
+    print("\n| Case | Against | Ratio of times | Target | Met |\n|---|---|--:|--:|---|")
+    for name, other, limit in TARGETS:
+        ratio = seconds[name] / seconds[other]
+        print(f"| {name} | {other} | {ratio:.3f} | {limit:.3g} | {'yes' if ratio <= limit else 'no'} |")
+
+
+if __name__ == "__main__":
+    main()
