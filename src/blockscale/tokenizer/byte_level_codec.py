@@ -1,11 +1,13 @@
 """Byte-level BPE from a GGUF's tokens and merges."""
 
+import functools
 from collections.abc import Iterable
 
-from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+from tokenizers import Regex, pre_tokenizers
 
 from blockscale.files.gguf_cursor import encode_text
 from blockscale.tokenizer.byte_level import SPLITTING_RULES
+from blockscale.tokenizer.merging import CACHED_WORDS, merged
 
 # llama.cpp's other names for each set of splitting rules.
 _SYNONYMS = {
@@ -32,15 +34,17 @@ _BYTES = {chr(byte): bytes([byte]) for byte in _VISIBLE} | {
 
 class ByteLevelCodec:
     def __init__(self, ids: dict[str, int], merges: Iterable[str], pre: str) -> None:
-        halves = (merge.partition(" ") for merge in merges)
-        pairs = [(a, b) for a, _, b in halves if a in ids and b in ids and a + b in ids]
-        self._tokenizer = Tokenizer(models.BPE(ids, pairs, ignore_merges=pre in LLAMA3_FAMILY))
+        self._ids, self._whole_words = ids, pre in LLAMA3_FAMILY
+        self._ranks = {merge: rank for rank, merge in enumerate(merges)}
         splits = [pre_tokenizers.Split(Regex(rule), "isolated") for rule in RULES[pre]]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+        self._splitter = pre_tokenizers.Sequence([*splits, to_bytes])
+        self._encode_word = functools.lru_cache(CACHED_WORDS)(self._merge)
 
     def encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text).ids
+        return [
+            token for word, _ in self._splitter.pre_tokenize_str(text) for token in self._encode_word(word)
+        ]
 
     def can_cut(self, pair: str) -> bool:
         """Every set of rules splits at the places that are offered."""
@@ -48,3 +52,13 @@ class ByteLevelCodec:
 
     def token_bytes(self, token: str) -> bytes:
         return b"".join(_BYTES.get(char) or encode_text(char) for char in token)
+
+    def _merge(self, word: str) -> list[int]:
+        """A byte that has no token is dropped, as in llama.cpp."""
+        ids = self._ids
+        if self._whole_words and word in ids:
+            return [ids[word]]
+        symbols = merged(word, lambda left, right: self._ranks.get(f"{left} {right}"))
+        return [
+            ids[part] for symbol in symbols for part in ([symbol] if symbol in ids else symbol) if part in ids
+        ]

@@ -1,18 +1,12 @@
-"""SentencePiece BPE from a GGUF's tokens and scores.
-
-`tokenizers` needs a list of merges, which takes seconds to derive for a large vocabulary and cannot
-express equal scores. Merging by score needs no preparation.
-"""
+"""SentencePiece BPE from a GGUF's tokens and scores."""
 
 import functools
-import heapq
 import re
 from collections.abc import Sequence
 
 from blockscale.files.gguf_cursor import encode_text
+from blockscale.tokenizer.merging import CACHED_WORDS, merged
 from blockscale.tokenizer.vocabulary import SPACE_MARK
-
-_CACHED_WORDS = 2**15
 
 
 class SentencePieceCodec:
@@ -23,7 +17,7 @@ class SentencePieceCodec:
         # Words merge apart from each other if no token reaches from one into the next.
         joining = {SPACE_MARK, *re.findall(f"([^\0])(?={SPACE_MARK})", self._all_tokens)}
         self._word_start = re.compile(f"(?<![{re.escape(''.join(joining))}])(?={SPACE_MARK})")
-        self._encode_word = functools.lru_cache(_CACHED_WORDS)(self._merge)
+        self._encode_word = functools.lru_cache(CACHED_WORDS)(self._merge)
 
     def encode(self, text: str) -> list[int]:
         words = self._word_start.split(text.replace(" ", SPACE_MARK))
@@ -36,27 +30,11 @@ class SentencePieceCodec:
         return encode_text(token.replace(SPACE_MARK, " "))
 
     def _merge(self, word: str) -> list[int]:
-        """Join the neighbours that make the best-scoring token, leftmost first, until none make one."""
-        end_of = {start: start + 1 for start in range(len(word))}
-        start_of = {end: start for start, end in end_of.items()}
-        queue: list[tuple[float, int, int, int]] = []
+        return [token for symbol in merged(word, self._rank) for token in self._spell(symbol)]
 
-        def offer(joint: int) -> None:
-            if joint in start_of and joint in end_of:
-                start, end = start_of[joint], end_of[joint]
-                if (token := self._ids.get(word[start:end])) is not None:
-                    heapq.heappush(queue, (-self._scores[token], start, joint, end))
-
-        for joint in range(1, len(word)):
-            offer(joint)
-        while queue:
-            _, start, joint, end = heapq.heappop(queue)
-            if end_of.get(start) == joint and end_of.get(joint) == end:
-                del end_of[joint], start_of[joint]
-                end_of[start], start_of[end] = end, start
-                offer(start)
-                offer(end)
-        return [token for start, end in end_of.items() for token in self._spell(word[start:end])]
+    def _rank(self, left: str, right: str) -> float | None:
+        token = self._ids.get(left + right)
+        return None if token is None else -self._scores[token]
 
     def _spell(self, symbol: str) -> list[int]:
         if symbol in self._ids:

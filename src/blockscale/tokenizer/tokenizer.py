@@ -34,9 +34,6 @@ class Tokenizer:
         by_type: dict[int, dict[str, int]] = {token_type: {} for token_type in (*TokenType, *self._types)}
         for token, (text, token_type) in enumerate(zip(self.tokens, self._types, strict=True)):
             by_type[token_type][text] = token
-        if _SURROGATE.search("".join(by_type[TokenType.NORMAL])):  # not UTF-8, so no text can match them
-            normal = by_type[TokenType.NORMAL].items()
-            by_type[TokenType.NORMAL] = {text: token for text, token in normal if not _SURROGATE.search(text)}
         self.control = by_type[TokenType.CONTROL] | by_type[TokenType.UNKNOWN]
         self._user_defined = by_type[TokenType.USER_DEFINED]
         ordinary = by_type[TokenType.NORMAL]
