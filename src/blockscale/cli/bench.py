@@ -1,0 +1,49 @@
+"""`blockscale bench`."""
+
+import click
+
+from blockscale.cli.runtime_options import COUNT, POSITIVE, loading_options
+from blockscale.cli.text import counted, say, say_json
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("source", metavar="MODEL")
+@click.option("-p", "--prompt-tokens", type=COUNT, metavar="N", default=128, help="Tokens to prefill.")
+@click.option(
+    "-n", "--decode-tokens", type=COUNT, metavar="N", default=32, help="Tokens to decode one by one."
+)
+@click.option(
+    "-r", "--repetitions", type=POSITIVE, metavar="N", default=5, help="Runs to take the median of."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+@loading_options
+def command(
+    source: str,
+    prompt_tokens: int,
+    decode_tokens: int,
+    repetitions: int,
+    as_json: bool,
+    revision: str | None,
+    threads: int | None,
+) -> None:
+    """Measure MODEL's tokens per second in prefill and in decoding. A count of 0 skips that test."""
+    from blockscale.cli.status import shown_status
+    from blockscale.runtime.engine import load_engine
+    from blockscale.runtime.speed import tokens_per_second
+    from blockscale.simd.threads import default_threads
+
+    threads = threads or default_threads()
+    tests = {"prefill": (prompt_tokens, prompt_tokens), "decode": (decode_tokens, 1)}
+    result: dict[str, object] = {"model": source, "threads": threads}
+    with shown_status() as status:
+        engine = load_engine(source, revision=revision, threads=threads, progress=status.stage("loading"))
+        status.clear()
+        for name, (count, batch) in tests.items():
+            rate = tokens_per_second(engine, count, batch, repetitions) if count else None
+            result |= {f"{name}_tokens": count, f"{name}_tps": rate}
+            if rate and not as_json:
+                say(
+                    f"{name} of {counted(count, 'token')}: {rate:,.1f} tokens/s, {counted(threads, 'thread')}"
+                )
+    if as_json:
+        say_json(result)

@@ -1,0 +1,33 @@
+"""`blockscale run`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from blockscale.cli.runtime_options import PATH, generation_options
+from blockscale.cli.text import warn
+
+
+@click.command()
+@click.argument("source", metavar="MODEL")
+@click.option("-p", "--prompt", metavar="TEXT", help="The text to continue.")
+@click.option("-f", "--file", type=PATH, metavar="FILE", help="Read the prompt from a text file.")
+@click.option("--parse-special", is_flag=True, help="Recognise control tokens in the prompt.")
+@generation_options
+def command(source: str, prompt: str | None, file: Path | None, parse_special: bool, **options: Any) -> None:
+    """Continue a text with MODEL: a GGUF, a checkpoint folder or a hub id.
+
+    The continuation alone goes to stdout.
+    """
+    from blockscale.cli.streaming import load_model, show
+    from blockscale.files.plain_text import text_blocks
+
+    if (prompt is None) == (file is None):
+        raise click.UsageError("give the prompt with either -p TEXT or -f FILE")
+    text = "".join(text_blocks(file, warn)) if file else prompt or ""
+    model, options = load_model(source, **options)
+    show(
+        model.generate(model.tokenize(text, special=True) if parse_special else text, **options),
+        model.context,
+    )

@@ -1,0 +1,178 @@
+"""A model with its tokenizer: text in, and text or logits out."""
+
+from collections.abc import Generator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from blockscale.errors import BlockscaleError
+from blockscale.runtime.engine import Engine, Progress, Session, checked_tokens, load_engine
+from blockscale.runtime.generation import Generation
+from blockscale.runtime.sampling import Sampling, check_count
+from blockscale.tokenizer.chat_prompt import ChatTemplate, Message
+from blockscale.tokenizer.tokenizer import Detokenizer, Tokenizer
+
+Prompt = str | Sequence[int] | np.ndarray
+
+_DEFAULT_CONTEXT = 4096
+
+
+def load(
+    source: str | Path,
+    *,
+    revision: str | None = None,
+    context: int | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> "LanguageModel":
+    """Load a GGUF, a checkpoint folder or a hub model. `progress` gets the bytes done and their total.
+
+    `context` bounds a prompt and its continuation together: by default 4096 tokens, or the model's
+    trained length if that is less.
+    """
+    if context is not None:
+        check_count("the context", context, 1)
+    return LanguageModel(load_engine(source, revision=revision, threads=threads, progress=progress), context)
+
+
+class LanguageModel:
+    """`sampling` stands for the keywords temperature, top_k, top_p, min_p and seed."""
+
+    def __init__(self, engine: Engine, context: int | None = None) -> None:
+        self.context = context or min(engine.context_length, _DEFAULT_CONTEXT)
+        self.notes = engine.model.notes
+        self._engine = engine
+        self._tokenizer = Tokenizer(engine.model)
+        # The last generation's cache and the tokens in it. A running generation has taken it out.
+        self._idle: list[tuple[Session, list[int]]] = [(engine.session(self.context), [])]
+
+    def tokenize(self, text: str, *, special: bool = False) -> list[int]:
+        """With BOS and EOS if the model asks for them. `special` recognises control tokens in the text."""
+        ids = self._tokenizer.encode(text, special=special)
+        prefix = [] if ids[:1] == self._tokenizer.prefix else self._tokenizer.prefix
+        return prefix + ids + self._tokenizer.suffix
+
+    def detokenize(self, tokens: Sequence[int] | np.ndarray) -> str:
+        """Control tokens give no text."""
+        detokenizer = Detokenizer(self._tokenizer, starts_text=True)
+        return "".join(map(detokenizer.push, self._checked(tokens))) + detokenizer.finish()
+
+    def logits(self, prompt: Prompt) -> np.ndarray:
+        """[tokens, vocabulary] of float32. Row i predicts the token after token i."""
+        tokens = self._prompt_tokens(prompt)
+        return self._engine.logits(self._engine.session(len(tokens)).feed(tokens))
+
+    def generate(
+        self,
+        prompt: Prompt,
+        *,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] = (),
+        **sampling: Any,
+    ) -> Generation:
+        """Continue text or token ids."""
+        return self._generation(self._prompt_tokens(prompt), False, max_tokens, stop, Sampling(**sampling))
+
+    def chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] = (),
+        **sampling: Any,
+    ) -> Generation:
+        """The assistant's reply to messages such as {"role": "user", "content": "Hello"}."""
+        tokens = ChatTemplate(self._engine.model.metadata, self._tokenizer).encode(messages)
+        return self._generation(self._prompt_tokens(tokens), True, max_tokens, stop, Sampling(**sampling))
+
+    def generate_batch(
+        self, prompts: Sequence[Prompt], *, max_tokens: int, ignore_end: bool = False, **sampling: Any
+    ) -> list[list[int]]:
+        """The new tokens for each prompt, made side by side. `ignore_end` writes on past stop tokens.
+
+        All end when the longest prompt's continuation fills the context.
+        """
+        if isinstance(prompts, str):
+            raise BlockscaleError("generate_batch takes a list of prompts; use generate for one")
+        check_count("max_tokens", max_tokens)
+        sampler, starts = Sampling(**sampling), [self._prompt_tokens(prompt) for prompt in prompts]
+        results: list[list[int]] = [[] for _ in starts]
+        longest = max(map(len, starts), default=self.context)
+        steps = min(max_tokens, self.context - longest)
+        if not steps:
+            return results
+        session = self._engine.session(longest + steps, len(starts))
+        hidden = np.stack([session.feed(tokens, row)[-1] for row, tokens in enumerate(starts)])
+        randoms = np.random.default_rng(sampler.seed).spawn(len(starts))
+        running, latest = list(range(len(starts))), [0] * len(starts)
+        for step in range(steps):
+            if step:
+                hidden = session.step(latest)
+            for row, logits in zip(running.copy(), self._engine.logits(hidden[running]), strict=True):
+                latest[row] = sampler.choose(logits, randoms[row])
+                if ignore_end or latest[row] not in self._tokenizer.stop_tokens:
+                    results[row].append(latest[row])
+                else:
+                    running.remove(row)
+            if not running:
+                break
+        return results
+
+    def _checked(self, tokens: Sequence[int] | np.ndarray) -> list[int]:
+        if np.ndim(tokens) != 1:
+            raise BlockscaleError("token ids must be a flat list of whole numbers")
+        return checked_tokens(tokens, self._engine.network).tolist()
+
+    def _prompt_tokens(self, prompt: Prompt) -> list[int]:
+        tokenizer = self._tokenizer
+        tokens = (
+            tokenizer.prefix + tokenizer.encode(prompt) if isinstance(prompt, str) else self._checked(prompt)
+        )
+        if len(tokens) > self.context:
+            raise BlockscaleError(
+                f"the prompt has {len(tokens):,} tokens, and the context holds {self.context:,}; "
+                "shorten it, or raise the context (-c)"
+            )
+        if tokens:
+            return tokens
+        if tokenizer.bos is None:
+            raise BlockscaleError(
+                f"the prompt is empty, and {tokenizer.name} has no start token; give some text"
+            )
+        return [tokenizer.bos]
+
+    def _generation(
+        self,
+        prompt: list[int],
+        starts_text: bool,
+        max_tokens: int | None,
+        stop: str | Sequence[str],
+        sampler: Sampling,
+    ) -> Generation:
+        if max_tokens is not None:
+            check_count("max_tokens", max_tokens)
+        detokenizer = Detokenizer(self._tokenizer, starts_text=starts_text)
+        return Generation(
+            self._sampled(prompt, sampler), detokenizer, self._tokenizer.stop_tokens, stop, max_tokens
+        )
+
+    def _sampled(self, prompt: list[int], sampler: Sampling) -> Generator[int, None, None]:
+        try:
+            session, held = self._idle.pop()
+        except IndexError:
+            session, held = self._engine.session(self.context), []
+        # Recurrent layers cannot rewind, so the cache serves only a prompt that extends it.
+        if len(held) >= len(prompt) or prompt[: len(held)] != held:
+            session.reset()
+            held = []
+        random, new = np.random.default_rng(sampler.seed), prompt[len(held) :]
+        try:
+            while len(held) + len(new) < self.context:
+                logits = self._engine.logits(session.feed(new)[-1:])
+                held += new
+                new = [sampler.choose(logits[0], random)]
+                yield new[0]
+        except GeneratorExit:  # any other exception may have left the cache half written
+            self._idle = [(session, held)]
+            raise

@@ -1,0 +1,92 @@
+"""The next token from logits, filtered in llama.cpp's order: top-k, top-p, min-p, then temperature.
+
+Nothing here sorts, or sums cumulatively, over the whole vocabulary unless the filters keep most of it.
+"""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+import numpy as np
+
+from blockscale.errors import BlockscaleError
+
+_GROUPS = 1024
+_FIRST_NUCLEUS = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    temperature: float = 0.8  # 0 takes the likeliest token
+    top_k: int = 40  # 0 keeps all
+    top_p: float = 0.95
+    min_p: float = 0.05
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, limit in ("temperature", math.inf), ("top_p", 1), ("min_p", 1):
+            value = getattr(self, name)
+            if not isinstance(value, Real) or not 0 <= float(value) <= limit or math.isinf(value):
+                wanted = "from 0 to 1" if limit == 1 else "of 0 or more"
+                raise BlockscaleError(f"{name.replace('_', '-')} must be a number {wanted}, not {value!r}")
+        check_count("top-k", self.top_k)
+        if self.seed is not None:
+            check_count("the seed", self.seed)
+
+    def choose(self, logits: np.ndarray, random: np.random.Generator) -> int:
+        best = int(logits.argmax())  # a NaN wins
+        if not math.isfinite(peak := logits[best]):
+            raise BlockscaleError("the model's logits hold a NaN or Inf; try `blockscale inspect --check`")
+        if self.temperature == 0:
+            return best
+        tokens = self._candidates(logits, peak)
+        gaps = (logits if tokens is None else logits[tokens]) - peak
+        with np.errstate(over="ignore", under="ignore"):
+            gaps *= np.float32(min(1 / self.temperature, 1e30))
+            index = _draw(np.exp(gaps, out=gaps), random)
+        return index if tokens is None else int(tokens[index])
+
+    def _candidates(self, logits: np.ndarray, peak: float) -> np.ndarray | None:
+        """None stands for all tokens."""
+        floor = peak + math.log(self.min_p) if self.min_p else -math.inf
+        if 0 < self.top_k < len(logits):
+            tokens = _largest(logits, self.top_k)
+            mass = np.exp(logits[tokens] - peak, dtype=np.float64).cumsum()
+            needed = self.top_p * mass[-1]
+        elif self.top_p < 1:
+            needed, count = self.top_p * float(np.exp(logits - peak).sum()), _FIRST_NUCLEUS
+            while True:
+                tokens = _largest(logits, count)
+                mass = np.exp(logits[tokens] - peak, dtype=np.float64).cumsum()
+                if mass[-1] >= needed or logits[tokens[-1]] < floor or count >= len(logits):
+                    break
+                count *= 8
+        else:
+            return np.flatnonzero(logits >= floor) if self.min_p else None
+        tokens = tokens[: mass.searchsorted(needed) + 1]
+        return tokens[logits[tokens] >= floor]
+
+
+def check_count(name: str, value: object, least: int = 0) -> None:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise BlockscaleError(f"{name} must be a whole number of {least} or more, not {value!r}")
+
+
+def _largest(logits: np.ndarray, count: int) -> np.ndarray:
+    """Their indices, the largest first."""
+    groups = max(_GROUPS, 4 * count)
+    # At least `count` logits reach the count-th largest of the groups' maxima, and few others do.
+    rows = len(logits) // groups
+    peaks = logits[: rows * groups].reshape(rows, groups).max(axis=0) if rows else logits
+    rank = max(0, len(peaks) - count)
+    tokens = np.flatnonzero(logits >= np.partition(peaks, rank)[rank])
+    return tokens[np.argsort(-logits[tokens], kind="stable")[:count]]
+
+
+def _draw(weights: np.ndarray, random: np.random.Generator) -> int:
+    """An index in proportion to its weight: first a run of them, then one within it."""
+    if len(weights) <= _GROUPS:
+        mass = weights.cumsum(dtype=np.float64)
+        return int(mass.searchsorted((1 - random.random()) * mass[-1]))
+    start = _GROUPS * _draw(np.add.reduceat(weights, range(0, len(weights), _GROUPS)), random)
+    return start + _draw(weights[start : start + _GROUPS], random)

@@ -1,0 +1,81 @@
+"""`blockscale run`, `chat` and `bench`."""
+
+import io
+import json
+import sys
+
+import pytest
+from quantizing import exit_code
+from tiny_ggufs import save_tiny_gguf
+
+from blockscale.cli.streaming import show
+from blockscale.runtime.language_model import load
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    save_tiny_gguf("llama", folder)
+    return folder / "model.gguf"
+
+
+def test_a_real_model_answers_and_ends_its_turn(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("What is the capital of France?\n"))
+    assert exit_code("chat", SMOLLM, "--temperature", 0, "-c", 200) == 0
+    out, err = capsys.readouterr()
+    assert "Paris" in out and "im_end" not in out and "context" not in err
+
+
+def test_run_prints_the_continuation_alone(path, tmp_path, capsys):
+    expected = load(path).generate("Größere", max_tokens=9, seed=3, top_k=5).text
+    (tmp_path / "prompt").write_text("Größere\r\n", "utf-16", newline="")
+    for prompt in ("-p", "Größere"), ("-f", tmp_path / "prompt"):
+        assert exit_code("run", path, *prompt, "-n", 9, "--seed", 3, "--top-k", 5) == 0
+        assert capsys.readouterr().out == expected + "\n"
+
+
+def test_a_full_context_is_announced(path, capsys):
+    assert exit_code("run", path, "-p", "x", "-c", 4, "--temperature", 0) == 0
+    assert "context of 4 tokens is full" in capsys.readouterr().err
+
+
+def test_chat_keeps_and_clears_its_history(path, monkeypatch, capsys):
+    model, messages, replies = load(path), [{"role": "system", "content": "Be brief"}], []
+    for text in "one", "two\nlines":
+        messages.append({"role": "user", "content": text})
+        replies.append(model.chat(messages, max_tokens=6, temperature=0).text)
+        messages.append({"role": "assistant", "content": replies[-1]})
+    monkeypatch.setattr(sys, "stdin", io.StringIO("one\r\n\ntwo\\\nlines\n/clear\none\n/exit\nmore\n"))
+    assert exit_code("chat", path, "--system", "Be brief", "-n", 6, "--temperature", 0) == 0
+    assert capsys.readouterr().out == "".join(f"{reply}\n" for reply in (*replies, replies[0]))
+
+
+def test_a_terminal_gets_no_control_characters(monkeypatch, capsys):
+    class Reply(list):
+        stop_reason = "end"
+
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    show(Reply(["a\x1b[2J\r\x9b", "\u202e\t👩\u200d🌾\n"]), 10)
+    assert capsys.readouterr().out == "a\\x1b[2J\\r\\x9b\\u202e\t👩\u200d🌾\n\n"
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ((), "-p TEXT"),
+        (("-p", "x", "--top-p", 2), "top-p must"),
+        (("-p", "x", "--stop", ""), "not empty"),
+        (("-p", "\udcff"), "UTF-8"),
+    ],
+)
+def test_bad_arguments(path, args, message, capsys):
+    assert exit_code("run", path, *args) != 0
+    assert message in capsys.readouterr().err
+
+
+def test_bench_reports_both_rates(path, capsys):
+    assert exit_code("bench", path, "-p", 8, "-n", 2, "-r", 1, "--threads", 1, "--json") == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["prefill_tps"] > 0 and result["decode_tps"] > 0 and result["threads"] == 1

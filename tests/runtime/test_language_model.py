@@ -1,0 +1,92 @@
+import numpy as np
+import pytest
+from tiny_ggufs import save_tiny_gguf
+from tiny_models import reference_logits
+from tiny_tokenizers import UNSEEN_TEXT, byte_level_tokenizer
+
+from blockscale import BlockscaleError
+from blockscale.runtime.engine import Session
+from blockscale.runtime.language_model import load
+
+PROMPT = "The miller's daughter"
+END = 300
+
+
+@pytest.fixture(scope="module", params=["llama", "qwen35"])
+def saved(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    return save_tiny_gguf(request.param, folder), folder / "model.gguf"
+
+
+@pytest.fixture
+def model(saved):
+    return load(saved[1])
+
+
+def greedy(reference, prompt, count):
+    tokens = byte_level_tokenizer().encode(prompt).ids
+    for _ in range(count):
+        tokens.append(int(reference_logits(reference, tokens)[-1].argmax()))
+    new = [*tokens[-count:], END]
+    return new[: new.index(END)]
+
+
+def test_tokens_and_logits(saved, model):
+    tokens = model.tokenize(UNSEEN_TEXT)
+    assert tokens == byte_level_tokenizer().encode(UNSEEN_TEXT).ids
+    assert model.detokenize(np.array(tokens)) == UNSEEN_TEXT
+    np.testing.assert_allclose(model.logits(UNSEEN_TEXT), reference_logits(saved[0], tokens), atol=0.03)
+
+
+def test_greedy_text_is_transformers(saved, model):
+    generation = model.generate(PROMPT, max_tokens=8, temperature=0)
+    assert "".join(generation) == generation.text == byte_level_tokenizer().decode(generation.tokens)
+    assert (generation.tokens, generation.stop_reason) == (greedy(saved[0], PROMPT, 8), "max_tokens")
+
+
+def test_chat_follows_the_template(saved, model):
+    reply = model.chat([{"role": "user", "content": "Hi"}], max_tokens=5, temperature=0)
+    list(reply)
+    assert reply.tokens == greedy(saved[0], "user:Hi<|endoftext|>assistant:", 5)
+
+
+def test_a_batch_equals_its_prompts_alone(saved, model):
+    prompts = [PROMPT, "x", "89 of them"]
+    assert model.generate_batch(prompts, max_tokens=5, temperature=0) == [
+        greedy(saved[0], p, 5) for p in prompts
+    ]
+    first, second = model.generate_batch(["x", "x"], max_tokens=20, ignore_end=True, seed=1)
+    assert first != second and len(first) == len(second) == 20
+
+
+def test_a_seed_repeats_even_when_generations_interleave(model):
+    alone = [model.generate(PROMPT, max_tokens=30, seed=seed).text for seed in (1, 2)]
+    both = [model.generate(PROMPT, max_tokens=30, seed=seed) for seed in (1, 2)]
+    list(zip(*both, strict=False))
+    assert [each.text for each in both] == alone and alone[0] != alone[1]
+
+
+def test_a_longer_prompt_reuses_the_cache(saved, model, monkeypatch):
+    first = model.generate(PROMPT, max_tokens=3, temperature=0)
+    list(first)
+    longer, fed, feed = [*model.tokenize(PROMPT), *first.tokens, 70], [], Session.feed
+    monkeypatch.setattr(Session, "feed", lambda self, tokens: fed.append(len(tokens)) or feed(self, tokens))
+    second = model.generate(longer, max_tokens=1, temperature=0)
+    list(second)
+    assert fed == [2]
+    assert second.tokens == [reference_logits(saved[0], longer)[-1].argmax()]
+
+
+def test_the_context_is_a_limit(saved):
+    model = load(saved[1], context=8)
+    generation = model.generate([5, 6, 7], temperature=0)
+    list(generation)
+    assert (len(generation.tokens), generation.stop_reason) == (5, "context")
+    with pytest.raises(BlockscaleError, match="9 tokens, and the context holds 8"):
+        model.generate([5] * 9)
+
+
+@pytest.mark.parametrize("tokens", [[-1], [512], [1.5], [[1]]])
+def test_bad_ids(model, tokens):
+    with pytest.raises(BlockscaleError, match="token ids must be"):
+        model.detokenize(tokens)
