@@ -16,6 +16,7 @@ from collections.abc import Callable
 import torch
 from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.prototype.mx_formats.mx_tensor import to_mx
+from torchao.prototype.mx_formats.utils import to_blocked
 
 from blockscale import mx
 from blockscale.simd.isa import active_isa
@@ -66,7 +67,9 @@ def our_cases(x: torch.Tensor) -> Cases:
 
 def peer_cases(x: torch.Tensor) -> Cases:
     def quantize(source: torch.Tensor, swizzled: bool = False) -> object:
-        return to_mx(source.contiguous(), torch.float8_e4m3fn, 32, ScaleCalculationMode.RCEIL, swizzled)
+        scales, data = to_mx(source.contiguous(), torch.float8_e4m3fn, 32, ScaleCalculationMode.RCEIL)
+        # As bytes, since Inductor cannot move E8M0 on the CPU.
+        return to_blocked(scales.view(torch.uint8)) if swizzled else scales, data
 
     copy = torch.empty_like(x)
     return {
@@ -122,12 +125,12 @@ def main() -> None:
     x = (4 * torch.randn(options.size, options.size, device=options.device)).bfloat16()
     ours = our_cases(x)
     seconds = median_seconds(peer_cases(x) | ours, options.rounds, x.device)
+    extras = {name: f"{extra_bytes(case, x.device) / x.nbytes:.2%}" for name, case in ours.items()}
     machine = torch.cuda.get_device_name() if x.is_cuda else f"{active_isa().name}, {options.threads} threads"
     print(f"{options.size} x {options.size} bf16; {machine}; torch {torch.__version__}\n")
     print("| Case | ms | Extra memory, of the input |\n|---|--:|--:|")
     for name, taken in seconds.items():
-        extra = f"{extra_bytes(ours[name], x.device) / x.nbytes:.2%}" if name in ours else ""
-        print(f"| {name} | {taken * 1e3:.3f} | {extra} |")
+        print(f"| {name} | {taken * 1e3:.3f} | {extras.get(name, '')} |")
     print("\n| Case | Against | Ratio of times | Target | Met |\n|---|---|--:|--:|---|")
     for name, other, limit in TARGETS:
         ratio = seconds[name] / seconds[other]

@@ -1,5 +1,6 @@
 """TransformerEngine's type numbers, and checks of NumPy and torch dtypes."""
 
+import functools
 from enum import IntEnum
 
 import numpy as np
@@ -27,6 +28,7 @@ def is_torch_dtype(dtype: DTypeLike) -> bool:
     return type(dtype).__module__ == "torch"
 
 
+@functools.cache  # NumPy takes microseconds to spell a name
 def dtype_name(dtype: DTypeLike) -> str:
     return str(dtype).removeprefix("torch.") if is_torch_dtype(dtype) else np.dtype(dtype).name
 

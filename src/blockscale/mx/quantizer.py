@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from blockscale.formats.microscaling import e8m0_rule, scale_shape
-from blockscale.mx.dtypes import DType, check_bytes, check_float, fp8_format, is_torch_dtype
+from blockscale.mx.dtypes import FP8_FORMATS, DType, check_bytes, check_float, fp8_format, is_torch_dtype
 from blockscale.mx.operations import cast_transpose_into, check_storage, quantize_into
 from blockscale.mx.storage import (
     as_operand,
@@ -24,6 +24,7 @@ from blockscale.mx.tensor import MXFP8Tensor
 from blockscale.ops.arrays import Array, DTypeLike
 
 _BLOCK = 32
+_RULES = {number: e8m0_rule("rceil", fmt.element) for number, fmt in FP8_FORMATS.items()}
 
 
 class MXFP8Quantizer:
@@ -155,8 +156,7 @@ class MXFP8Quantizer:
     def _fill(
         self, x: Array, swizzled: bool, rowwise: tuple[Array, Array], columnwise: tuple[Array, Array]
     ) -> None:
-        fmt = fp8_format(self.dtype)
-        quantize_into(x, fmt, e8m0_rule("rceil", fmt.element), swizzled, rowwise, columnwise)
+        quantize_into(x, fp8_format(self.dtype), _RULES[self.dtype], swizzled, rowwise, columnwise)
 
     def _allocate(self, shape: Sequence[int], dtype: DTypeLike, like: Array) -> MXFP8Tensor:
         result = MXFP8Tensor(
