@@ -23,16 +23,19 @@ if TYPE_CHECKING:
         var,
     )
     from blockscale.pipeline.quantize import quantize_model
+    from blockscale.runtime.language_model import LanguageModel, load
 
 __version__ = "0.1.0"
 __all__ = [
     "BlockscaleError",
+    "LanguageModel",
     "QuantizedTensor",
     "cumsum",
     "decode",
     "encode",
     "layer_norm",
     "linear",
+    "load",
     "log_softmax",
     "logsumexp",
     "matmul",
@@ -54,6 +57,7 @@ _HOMES = {
     "ops.quantized": "QuantizedTensor pack",
     "ops.reductions": "cumsum layer_norm log_softmax logsumexp mean rms_norm row_kernel softmax sum var",
     "pipeline.quantize": "quantize_model",
+    "runtime.language_model": "LanguageModel load",
 }
 _SUBMODULES = ("mx", "tiling", "torch")
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from llama_logits import llama_logits
 from peers import missing, run_llama
 from tiny_models import MODELS, TOKENS, MtpHead, edit_json, edit_weights, reference_logits, save_tiny_model
 
@@ -93,7 +94,11 @@ def test_a_quantized_file_runs_as_its_decoded_weights_do(name, preset, tmp_path)
         blockscale.quantize_model(tmp_path, quantized, preset)
     blockscale.quantize_model(quantized, decoded, "F32", allow_requantize=True, force=True)
     logits, expected = (logits_of(load_engine(path), TOKENS) for path in (quantized, decoded))
-    assert np.median(np.abs(logits - expected)) < 0.03 * expected.std()  # 8-bit activations
+    # The yardstick is what 8-bit activations cost llama.cpp on the same model.
+    blockscale.quantize_model(tmp_path, quantized, "Q8_0", force=True)
+    blockscale.quantize_model(quantized, decoded, "F32", allow_requantize=True, force=True)
+    noise = np.median(np.abs(llama_logits(quantized, TOKENS) - llama_logits(decoded, TOKENS)))
+    assert np.median(np.abs(logits - expected)) < 2 * noise
 
 
 def with_mtp_head(name, folder):

@@ -6,7 +6,7 @@ import numpy as np
 
 from blockscale.formats import rocm
 from blockscale.formats.arithmetic import F, row_weights, total
-from blockscale.formats.packing import pack_planes, unpack_planes
+from blockscale.formats.packing import codes_for, pack_planes, unpack_planes
 from blockscale.formats.record import BlockFormat
 
 LEVELS = rocm.signed(0, 1, 2, 3, 4, 6, 8, 12)
@@ -43,6 +43,12 @@ class Fp4Format(BlockFormat):
     def from_codes(self, codes: np.ndarray, scales: np.ndarray) -> np.ndarray:
         """Block records from E2M1 codes [blocks, block size] and scale bytes [blocks, groups]."""
         return self.join(codes=pack_planes(codes, 4, self.group_size // 2), scales=scales)
+
+    def assemble(
+        self, levels: np.ndarray, scales: np.ndarray, offsets: np.ndarray, units: np.ndarray
+    ) -> np.ndarray:
+        scale_bytes = np.searchsorted(self.scale_values[: self.last_scale + 1], scales)
+        return self.from_codes(codes_for(levels, LEVELS), scale_bytes)
 
     def encode_blocks(self, x: np.ndarray, importance: np.ndarray | None, search: bool) -> np.ndarray:
         w = np.ones_like(x) if importance is None else row_weights(x, importance)

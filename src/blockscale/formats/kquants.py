@@ -63,7 +63,18 @@ class AffineKFormat(BlockFormat):
         a, b = (np.minimum(v.astype(np.int32).astype(np.uint8), 63) for v in (a, b))
         step, shift = (_as_stored(d) * a).reshape(-1, 1), (_as_stored(dmin) * b).reshape(-1, 1)
         codes = np.where(step == 0, codes, round_even((groups + shift) / step).clip(0, top))
-        codes = codes.astype(np.uint8).reshape(-1, 256)
+        return self.from_codes(codes.reshape(-1, 256), a, b, d, dmin)
+
+    def assemble(
+        self, levels: np.ndarray, scales: np.ndarray, offsets: np.ndarray, units: np.ndarray
+    ) -> np.ndarray:
+        d, dmin = units[:, :1], units[:, 1:]
+        return self.from_codes(levels, np.rint(scales / d), np.rint(-offsets / dmin), d, dmin)
+
+    def from_codes(
+        self, codes: np.ndarray, a: np.ndarray, b: np.ndarray, d: np.ndarray, dmin: np.ndarray
+    ) -> np.ndarray:
+        codes, a, b = (v.astype(np.uint8) for v in (codes, a, b))
         first_a, first_b = (v[:, :4] | (v[:, 4:] >> 4 << 6) for v in (a, b))
         packed_scales = np.hstack([first_a, first_b, (a[:, 4:] & 15) | (b[:, 4:] << 4)])
         high = pack_planes(codes >> 4, 1, 32)
@@ -92,6 +103,11 @@ class SymmetricKFormat(BlockFormat):
         return self.join(
             codes=pack_planes(codes, 4, 64), high=pack_planes(codes >> 4, 2, 32), scales=scales, d=d
         )
+
+    def assemble(
+        self, levels: np.ndarray, scales: np.ndarray, offsets: np.ndarray, units: np.ndarray
+    ) -> np.ndarray:
+        return self.from_codes(levels + self.zero_point, np.rint(scales / units[:, :1]), units[:, :1])
 
     def encode_blocks(self, x: np.ndarray, importance: np.ndarray | None, search: bool) -> np.ndarray:
         w = x * x if importance is None else np.broadcast_to(importance, x.shape)

@@ -3,6 +3,14 @@
 import numpy as np
 
 
+def codes_for(levels: np.ndarray, table: tuple[int, ...]) -> np.ndarray:
+    """The first code that has each int8 level."""
+    by_byte = np.zeros(256, np.uint8)
+    for code, level in reversed(list(enumerate(table))):
+        by_byte[level] = code
+    return by_byte[levels.view(np.uint8)]
+
+
 def pack_planes(codes: np.ndarray, bits: int, run: int) -> np.ndarray:
     """Lay successive runs of codes over the same `run` bytes, from the low bits up.
 

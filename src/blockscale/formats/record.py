@@ -127,6 +127,12 @@ class BlockFormat(Format):
     def encode_blocks(self, x: np.ndarray, importance: np.ndarray | None, search: bool) -> np.ndarray:
         raise NotImplementedError
 
+    def assemble(
+        self, levels: np.ndarray, scales: np.ndarray, offsets: np.ndarray, units: np.ndarray
+    ) -> np.ndarray:
+        """The inverse of `split`, for values that the format can hold. `units` is a K block's d and dmin."""
+        raise NotImplementedError
+
     def split(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         """Integer levels [blocks, block size], then float32 scales and offsets [blocks, groups]."""
         raise NotImplementedError

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from blockscale.formats.arithmetic import F, reciprocal, round_away, row_weights, total
-from blockscale.formats.packing import pack_planes, pack_stream, unpack_planes, unpack_stream
+from blockscale.formats.packing import codes_for, pack_planes, pack_stream, unpack_planes, unpack_stream
 from blockscale.formats.record import BlockFormat
 
 LAST_SCALE = 126
@@ -50,7 +50,16 @@ class RocmFormat(BlockFormat):
             weights = np.where(usable, row_weights(counted, importance), F(0))
         x, weights = x.reshape(-1, self.group_size), weights.reshape(-1, self.group_size)
         scales = self.choose_scales(x, weights, search=self.bits != 8 or importance is not None)
-        codes = self.choose_codes(x, scales).reshape(-1, self.block_size)
+        return self.from_codes(self.choose_codes(x, scales).reshape(-1, self.block_size), scales)
+
+    def assemble(
+        self, levels: np.ndarray, scales: np.ndarray, offsets: np.ndarray, units: np.ndarray
+    ) -> np.ndarray:
+        return self.from_codes(
+            codes_for(levels, self.levels), np.searchsorted(SCALES[: LAST_SCALE + 1], scales)
+        )
+
+    def from_codes(self, codes: np.ndarray, scales: np.ndarray) -> np.ndarray:
         packed = pack_planes(codes, 4, 16) if self.bits == 4 else pack_stream(codes, self.bits)
         return self.join(codes=packed, scales=scales)
 

@@ -44,6 +44,11 @@ class UniformFormat(BlockFormat):
             return self.join(codes=codes, **scales)
         return self.join(codes=pack_planes(codes, 4, 16), high=pack_stream(codes >> 4, 1), **scales)
 
+    def assemble(
+        self, levels: np.ndarray, scales: np.ndarray, offsets: np.ndarray, units: np.ndarray
+    ) -> np.ndarray:
+        return self.from_codes(levels if self.bits == 8 else levels + self.zero_point, d=scales, m=offsets)
+
     def encode_blocks(self, x: np.ndarray, importance: np.ndarray | None, search: bool) -> np.ndarray:
         top = 2**self.bits - 1
         w = None if importance is None else row_weights(x, importance).reshape(-1, 32)

@@ -12,7 +12,7 @@ from blockscale.kernels.codec import decode_rows, encode_rows
 from blockscale.ops.arrays import Array, as_array, same_kind
 from blockscale.simd.threads import default_threads
 
-_SLAB_VALUES = 2**20
+_SMALLEST_SLAB, _LARGEST_SLAB = 2**17, 2**20  # values
 
 
 def encode(x: Array, format: str, importance: Array | None = None, *, method: str = "reference") -> Array:
@@ -95,7 +95,8 @@ def _checked_importance(importance: Array, fmt: Format, columns: int, search: bo
 def _for_slabs(matrix: np.ndarray, work: Callable[[slice], object]) -> None:
     if matrix.size == 0:
         return
-    height = 16 * max(1, _SLAB_VALUES // (16 * matrix.shape[1]))  # whole vectors of rows
+    values = min(max(matrix.size // (4 * default_threads()), _SMALLEST_SLAB), _LARGEST_SLAB)
+    height = 16 * max(1, values // (16 * matrix.shape[1]))  # whole vectors of rows
     slabs = [slice(row, row + height) for row in range(0, len(matrix), height)]
     threads = min(default_threads(), len(slabs))
     if threads == 1:

@@ -43,5 +43,7 @@ def _against_packed(x: Array, weight: QuantizedTensor, bias: Array, dtype: DType
         (*values.shape[:-1], rows), result_type, out, *([] if offsets is None else [offsets])
     )
     if result.size:
-        packed_matrix(weight).multiply(np.ascontiguousarray(values).reshape(tokens, columns), offsets, result)
+        packed_matrix(weight).multiply(
+            np.ascontiguousarray(values).reshape(tokens, columns), offsets, result.reshape(tokens, rows)
+        )
     return deliver(result, out, x)

@@ -72,12 +72,24 @@ def multiplier_for(
     return Multiplier(tiling, problem.types, isa, threads, bounded, **problem.numbers)
 
 
+def product(a: np.ndarray, b: np.ndarray, threads: int) -> np.ndarray:
+    """`a @ b` as float32, for our own callers."""
+    out = np.empty((len(a), b.shape[1]), np.float32)
+    _multiply(a, b, None, "dynamic", out, threads)
+    return out
+
+
 def _multiply(
-    a: np.ndarray, b: np.ndarray, bias: np.ndarray | None, tiling: str | Plan, out: np.ndarray
+    a: np.ndarray,
+    b: np.ndarray,
+    bias: np.ndarray | None,
+    tiling: str | Plan,
+    out: np.ndarray,
+    threads: int | None = None,
 ) -> None:
     if out.size:
         a, b, problem = pose(a, b, out.dtype, bias is not None)
-        multiplier = multiplier_for(problem, tiling, active_isa(), default_threads())
+        multiplier = multiplier_for(problem, tiling, active_isa(), threads or default_threads())
         multiplier(address_of(a), address_of(b), address_of(bias), address_of(out))
 
 

@@ -1,6 +1,6 @@
 """Chunks of text through one block at a time, so that only that block's weights are in memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -21,15 +21,10 @@ def embed_chunks(network: Network, chunks: np.ndarray) -> np.ndarray:
     return stream
 
 
-def run_chunks(
-    network: Network,
-    record: Recorder,
-    *streams: np.ndarray,
-    out: np.ndarray | None = None,
-    watcher: Watcher | None = None,
-    after_chunk: Callable[[], None] | None = None,
-) -> None:
-    """Run `record(graph, *buffers)` over each chunk, from an empty state. `out` may be one of the streams."""
+def run_batches(
+    network: Network, record: Recorder, *streams: np.ndarray, watcher: Watcher | None = None
+) -> Iterator[tuple[tuple[int, slice], np.ndarray]]:
+    """Run `record(graph, *buffers)` over each chunk from an empty state, giving each batch's place and result."""
     length = streams[0].shape[1]
     states, recorded = States(1, length), {}
     for number in range(len(streams[0])):
@@ -40,13 +35,27 @@ def run_chunks(
                 buffers = [g.buffer(tokens, stream.shape[2]) for stream in streams]
                 recorded[tokens] = g, buffers, record(g, *buffers)
             g, buffers, result = recorded[tokens]
+            place = number, slice(first, first + tokens)
             g.places[:, 1] = np.arange(first, first + tokens)
             for buffer, stream in zip(buffers, streams, strict=True):
-                buffer[...] = stream[number, first : first + tokens]
+                buffer[...] = stream[place]
             g()
-            if out is not None:
-                out[number, first : first + tokens] = result
-        if after_chunk:
+            yield place, result
+
+
+def run_chunks(
+    network: Network,
+    record: Recorder,
+    *streams: np.ndarray,
+    out: np.ndarray | None = None,
+    watcher: Watcher | None = None,
+    after_chunk: Callable[[], None] | None = None,
+) -> None:
+    """`out` may be one of the streams."""
+    for place, result in run_batches(network, record, *streams, watcher=watcher):
+        if out is not None:
+            out[place] = result
+        if after_chunk and place[1].stop == streams[0].shape[1]:
             after_chunk()
 
 

@@ -1,6 +1,7 @@
 """The sums of squared inputs that an importance matrix holds."""
 
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -23,6 +24,15 @@ class Squares:
     warnings: list[str] = field(default_factory=list)
 
 
+def _column_squares(x: np.ndarray) -> tuple[np.ndarray, int]:
+    """Their sums, and the number of tokens that could be counted."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        total = np.einsum("ij,ij->j", x, x)
+        if np.isfinite(total).all():
+            return total, len(x)
+        return _column_squares(x[(np.abs(x) < 1e15).all(axis=1)])
+
+
 def collect_squares(
     model: Model,
     chunks: np.ndarray,
@@ -36,20 +46,19 @@ def collect_squares(
     check_context(chunks.shape[1], network)
     chunks, squares = checked_tokens(chunks, network), Squares()
     blocks = network.layers + (network.mtp_layers if chunks.shape[1] > 1 else 0)
-    done, overflowed = 0, {}
+    done, overflowed, latest = 0, {}, SimpleNamespace(x=None)
 
     def watch(name: str, x: np.ndarray, expert: int | None) -> None:
         if name not in squares.sums:
             rows = 1 if expert is None else network.experts
             squares.sums[name], squares.counts[name] = np.zeros((rows, x.shape[1])), np.zeros(rows, np.int64)
-        with np.errstate(over="ignore", invalid="ignore"):
-            total = np.einsum("ij,ij->j", x, x)
-            if not np.isfinite(total).all():
-                overflowed[name] = True
-                x = x[(np.abs(x) < 1e15).all(axis=1)]
-                total = np.einsum("ij,ij->j", x, x)
-        squares.sums[name][expert or 0] += total
-        squares.counts[name][expert or 0] += len(x)
+        if x is not latest.x or name in latest.names:  # Q, K and V read one input, as gate and up do
+            latest.x, latest.names, (latest.total, latest.count) = x, set(), _column_squares(x)
+        latest.names.add(name)
+        if latest.count < len(x):
+            overflowed[name] = True
+        squares.sums[name][expert or 0] += latest.total
+        squares.counts[name][expert or 0] += latest.count
 
     def after_chunk() -> None:
         nonlocal done

@@ -5,10 +5,18 @@ from collections.abc import Sequence
 
 from blockscale.simd.arithmetic import bitcast, convert, maximum, multiply_add, where
 from blockscale.simd.bridge import traced
-from blockscale.simd.values import F32, F64, I32, I64, Vec
+from blockscale.simd.values import F32, F64, I16, I32, I64, Vec, building, call_llvm, constant
 
-# By type: its integer twin, mantissa bits, exponent bias, and the degree that Taylor's series needs.
-_PRECISIONS = {F32: (I32, 23, 127, 7), F64: (I64, 52, 1023, 13)}
+# By type: its integer twin, mantissa bits, exponent bias, and a polynomial for exp within ±ln(2)/2.
+_PRECISIONS = {
+    F32: (
+        I32,
+        23,
+        127,
+        (1, 1, 0.499999881, 0.166665182, 0.0416695438, 0.00836899318, 0.00137511513),
+    ),  # a least-squares fit
+    F64: (I64, 52, 1023, tuple(1 / math.factorial(k) for k in range(14))),
+}
 _LN2_HIGH = 0.693359375  # 9 bits, so that its product with an exponent is exact
 _LN2_LOW = -2.1219444005469058e-4
 _HEADROOM = 64  # keeps the power of two normal while the result is subnormal
@@ -25,15 +33,24 @@ def _polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
 @traced
 def exp_of_negative(x: Vec) -> Vec:
     """exp(x) for x ≤ 0 or NaN, within two units in the last place."""
-    integer, mantissa, bias, degree = _PRECISIONS[x.element]
+    integer, mantissa, bias, coefficients = _PRECISIONS[x.element]
     underflow = -(bias + mantissa) * math.log(2)
     bounded = maximum(underflow, x)
     rounder = 1.5 * 2**mantissa + bias + _HEADROOM
     shifted = multiply_add(bounded, 1 / math.log(2), rounder)  # its low bits are the biased exponent
     n = shifted - rounder
     rest = multiply_add(n, -_LN2_LOW, multiply_add(n, -_LN2_HIGH, bounded))
+    near_one = _polynomial(rest, coefficients)
+    if building.isa.name == "avx512" and x.suffix == "v16f32":
+        every_lane, usual_rounding = constant(-1, I16, 0).value, constant(4, I32, 0).value
+        operands = near_one.value, n.value, x.value, every_lane, usual_rounding
+        return where(
+            x < underflow,
+            0.0,
+            x.like(call_llvm("llvm.x86.avx512.mask.scalef.ps.512", x.value.type, *operands)),
+        )
     power = where(x < underflow, 0.0, bitcast(bitcast(shifted, integer) << mantissa, x.element))
-    return _polynomial(rest, [1 / math.factorial(k) for k in range(degree + 1)]) * power * 2.0**-_HEADROOM
+    return near_one * power * 2.0**-_HEADROOM
 
 
 @traced

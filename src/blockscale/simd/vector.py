@@ -36,7 +36,7 @@ from blockscale.simd.memory import (
     store_past_cache,
     vectors,
 )
-from blockscale.simd.products import dot_bf16_pairs, dot_bytes
+from blockscale.simd.products import dot_bf16_pairs, dot_bytes, narrow_to_bf16_pair
 from blockscale.simd.shuffles import (
     concatenate,
     fold,

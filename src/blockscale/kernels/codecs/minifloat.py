@@ -1,5 +1,6 @@
 """Traced arithmetic that the ROCm types share with MXFP4 and NVFP4."""
 
+from blockscale.formats.rocm import LAST_SCALE
 from blockscale.simd.vector import (
     F32,
     I32,
@@ -7,7 +8,9 @@ from blockscale.simd.vector import (
     Vec,
     bitcast,
     building,
+    clamp,
     convert,
+    minimum,
     multiply_add,
     traced,
     where,
@@ -32,3 +35,12 @@ def round_on_widening_grid(t: Vec, knee: int) -> Vec:
     if building.isa.has_fma:
         return anchor - multiply_add(t, -_JUST_UNDER_ONE, anchor)
     return anchor - (anchor - bitcast(bitcast(t * _JUST_UNDER_ONE, I32) | 1, F32))
+
+
+@traced
+def nearest_halved_e4m3(ideal: Vec) -> Vec:
+    """The scale byte, from 1 up. Ties go to the lower."""
+    bounded = minimum(ideal, 256.0)
+    normal = ((bitcast(bounded, I32) + (2**19 - 1)) >> 20) - 119 * 8
+    subnormal = convert(round_on_widening_grid(minimum(bounded * 2.0**10, 8.0), 16), I32)
+    return clamp(where(bounded < 2.0**-7, subnormal, normal), 1, LAST_SCALE)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from blockscale.formats.rocm import LAST_SCALE, RocmFormat
-from blockscale.kernels.codecs.minifloat import halved_e4m3, round_on_widening_grid
+from blockscale.kernels.codecs.minifloat import halved_e4m3, nearest_halved_e4m3, round_on_widening_grid
 from blockscale.kernels.codecs.steps import Steps
 from blockscale.kernels.codecs.tile import Tile, quad_of
 from blockscale.simd.vector import (
@@ -34,15 +34,6 @@ from blockscale.simd.vector import (
 
 _KNEES = {3: 2, 4: 4}  # by code width: the level above which levels are two apart
 _NO_SCALE = LAST_SCALE + 1
-
-
-@traced
-def _nearest_scale(ideal: Vec) -> Vec:
-    """Ties go to the lower byte."""
-    bounded = minimum(ideal, 256.0)
-    normal = ((bitcast(bounded, I32) + (2**19 - 1)) >> 20) - 119 * 8
-    subnormal = convert(round_on_widening_grid(minimum(bounded * 2.0**10, 8.0), 16), I32)
-    return clamp(where(bounded < 2.0**-7, subnormal, normal), 1, LAST_SCALE)
 
 
 def _wrapped(t: Vec) -> Vec:
@@ -200,7 +191,7 @@ class FamilySteps(Steps):
                 elif uses_weights:
                     w[i] = where(finite, 1.0, 0.0)
             ideal = largest / top
-            start = _nearest_scale(ideal)
+            start = nearest_halved_e4m3(ideal)
             plain = where(ideal == 0, 0, start)
             if not searches:
                 return plain

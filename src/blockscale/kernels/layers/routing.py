@@ -47,7 +47,7 @@ def grouper() -> Callable[..., None]:
         start: int, stop: int, choices: Ptr, tokens: int, used: int, experts: int, tile: int, cursors: Ptr,
         groups: Ptr, group_count: int, order: Ptr, slots: Ptr,
     ) -> None:  # fmt: skip
-        """One item. A group starts at a whole tile; `order` gets each slot's token, `slots` each choice's slot."""
+        """One item. Groups start at whole tiles. `order` gets each slot's token; `slots`, each choice's."""
         chosen, cursor, listed = pointer(choices, I64), pointer(cursors, I64), pointer(groups, I64)
         for expert in range(experts):
             cursor[expert] = 0

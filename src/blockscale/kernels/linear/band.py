@@ -35,7 +35,7 @@ from blockscale.simd.vector import (
     vectors,
 )
 
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES = 4096
 _CHUNK = 1024  # columns unpacked at a time, so that they stay in the L1 cache
 
 Group = tuple[list[Vec], Vec, Vec | None]  # quads of levels, scale, offset

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from blockscale.kernels.matmul.problem import Types
 from blockscale.simd.vector import (
     F32,
+    U16,
     Ptr,
     Vec,
     building,
@@ -14,8 +15,10 @@ from blockscale.simd.vector import (
     load_first,
     minimum,
     multiply_add,
+    narrow_to_bf16_pair,
     native_lanes,
     pointer,
+    prefetch,
     splat,
     stack,
     store,
@@ -29,7 +32,8 @@ def block_multiplier(types: Types, base_m: int, base_n: int, b_in_place: bool) -
 
     `a` is a pointer, a row stride and a word stride; `b` a pointer and a word stride. `partial` is the
     sums of the earlier blocks along K: a pointer, and whether there are any, and whether more follow.
-    `result` is a pointer, a row stride, a pointer to the bias, and whether to add it.
+    `result` is a pointer, a row stride, a pointer to the bias, whether to add it, and whether
+    the result is too large to be in a cache already.
     """
     lanes = native_lanes()
     vectors, count = base_n // lanes, base_m * base_n // lanes
@@ -75,14 +79,32 @@ def block_multiplier(types: Types, base_m: int, base_n: int, b_in_place: bool) -
 
     @traced
     def store_whole(sums: Ptr, out: Ptr, stride: Vec) -> None:
-        for i in range(count):
-            store(out + (i // vectors * stride + i % vectors * lanes), sums[i])
+        in_pairs = paired and types.out == "bfloat16" and vectors % 2 == 0
+        for i in range(0, count, 1 + in_pairs):
+            place = out + (i // vectors * stride + i % vectors * lanes)
+            if in_pairs:
+                store(pointer(place, U16), narrow_to_bf16_pair(sums[i], sums[i + 1]))
+            else:
+                store(place, sums[i])
+
+    @traced
+    def fetch_block(start: Ptr, stride: Vec | int) -> None:
+        """So that it has arrived when the sums are done."""
+        for i in range(base_m):
+            for j in range(0, base_n, 512 // start.element.bits):
+                prefetch(start + (i * stride + j))
 
     @compiled
     def multiply(
         a: tuple, b: tuple, words: int, rows: int, columns: int, partial: tuple, result: tuple
     ) -> None:
         sums = stack(count)
+        earlier, has_earlier, has_later = partial
+        out, stride, bias, has_bias, is_large = result
+        if has_earlier or has_later:
+            fetch_block(earlier, base_n)
+        if is_large and not has_later:
+            fetch_block(out, stride)
         clear(sums)
         if b_in_place and columns < base_n:
             for word in range(words):
@@ -90,8 +112,6 @@ def block_multiplier(types: Types, base_m: int, base_n: int, b_in_place: bool) -
         else:
             for word in range(words):
                 add_products(sums, a, b, word, rows, None)
-        earlier, has_earlier, has_later = partial
-        out, stride, bias, has_bias = result
         if has_earlier:
             add_partial(sums, earlier)
         if has_later:

@@ -22,6 +22,8 @@ from blockscale.simd.vector import (
     unroll_loops,
 )
 
+_CACHED_RESULTS = 2**16
+
 
 @traced
 def _blocks(size: Vec, block: Vec) -> Vec:
@@ -70,7 +72,7 @@ def multiplication(
     multiply_block = block_multiplier(types, base_m, base_n, b_in_place)
 
     @traced
-    def numbers(memory: Ptr) -> list[Vec]:
+    def numbers(memory: Ptr) -> list[Any]:
         given = [splat(value, I64, 0) for value in constants]
         t = Record(*given, *(pointer(memory, I64)[i] for i in range(len(given), len(Record._fields))))
         if bounds:  # the caller has checked them; saying so here removes loops
@@ -114,7 +116,13 @@ def multiplication(
                         minimum(base_m, rows - i),
                         minimum(base_n, columns - j),
                         (partials + (i * t.step_n * base_n + j * base_m), index > 0, index + 1 < steps),
-                        (corner, t.out_stride, pointer(bias, F32) + (column + j), t.has_bias != 0),
+                        (
+                            corner,
+                            t.out_stride,
+                            pointer(bias, F32) + (column + j),
+                            t.has_bias != 0,
+                            t.m * t.n > _CACHED_RESULTS,
+                        ),
                     )
 
     @compiled

@@ -109,10 +109,10 @@ def default_plan(m: int, n: int, k: int, types: Types, isa: Isa, threads: int) -
     """Steps and depths take few values, so that "partial" seldom compiles for a new shape."""
     base_m, base_n = base_block(m, n, isa)
     k_per_word = types.k_per_word(isa)
-    base_k = 64 if k <= 64 else 256 * k_per_word
-    panel_bytes = cache_bytes(2) // 2  # B's panel is read once for every base_m rows
+    base_k = 64 if k <= 64 else 512
+    panel_bytes = cache_bytes(2) // 4  # B's panel is read once for every base_m rows
     step_n = max(1, min(panel_bytes // (base_k // k_per_word * base_n * 4), 1024 // base_n))
-    step_m = 512 // base_m
+    step_m = 1024 // base_m
     a_in_place, b_in_place = types.can_read_in_place(isa)
     a_in_place &= types.a.along_k or m * k <= 4096
     b_in_place &= m <= base_m or (types.b.dtype == "float32" and 4 * n * k <= cache_bytes(1))
@@ -125,7 +125,7 @@ def default_plan(m: int, n: int, k: int, types: Types, isa: Isa, threads: int) -
         step_n=step_n,
         step_ka=1,
         step_kb=1,
-        depth_a=0 if a_in_place else step_m * (1 if k <= 64 else 16),
+        depth_a=0 if a_in_place else step_m * (1 if k <= 64 else 8),
         depth_b=0 if b_in_place else step_n,
         core_m=core_m,
         core_n=core_n,

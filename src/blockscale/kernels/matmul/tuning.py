@@ -84,7 +84,7 @@ def _base_blocks(plan: Plan, shape: Shape, isa: Isa, threads: int) -> Iterator[P
 
 
 def _packings(plan: Plan, *_: object) -> Iterator[Plan]:
-    yield dataclasses.replace(plan, depth_a=0 if plan.depth_a else 16 * plan.step_m)
+    yield dataclasses.replace(plan, depth_a=0 if plan.depth_a else 8 * plan.step_m)
     yield dataclasses.replace(plan, depth_b=0 if plan.depth_b else plan.step_n)
 
 

@@ -44,7 +44,9 @@ _MAX = Pass(lambda x, _: x, takes_maximum=True)  # it may skip a NaN, which the 
 OPERATIONS = {
     "sum": Operation(_SUM),
     "mean": Operation(_MEAN),
-    "softmax": Operation(_MAX, Pass(_exponential), map=lambda x, a, b: _exponential(x, a) / b),
+    "softmax": Operation(
+        _MAX, Pass(_exponential, lambda total, *_: 1.0 / total), map=lambda x, a, b: _exponential(x, a) * b
+    ),
     "log_softmax": Operation(
         _MAX, Pass(_exponential, lambda total, *_: log(total)), map=lambda x, a, b: x - a - b
     ),

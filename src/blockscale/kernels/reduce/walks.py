@@ -20,6 +20,7 @@ from blockscale.simd.vector import (
     F32,
     F64,
     INFINITY,
+    U8,
     Element,
     Ptr,
     Vec,
@@ -35,6 +36,7 @@ from blockscale.simd.vector import (
     maximum,
     minimum,
     native_lanes,
+    pointer,
     prefetch,
     scatter,
     shuffle,
@@ -46,6 +48,7 @@ from blockscale.simd.vector import (
     where,
 )
 
+_BYTES_AHEAD = 8192
 _ROWS_AHEAD = 2  # of a strip: the hardware's prefetcher does not follow the jump between rows
 
 
@@ -102,6 +105,15 @@ class AlongWalker(_Walker):
     def accumulator(self, step: Pass) -> Callable[..., None]:
         fetch, working, lanes = self.fetch, self.working, native_lanes()
         term, (neutral, combine) = traced(lambda x, a: step.term(x, a)), combiner(step)
+        # The first pass is quick, and waits for memory. The second has time to fetch what follows the piece.
+        ahead = _BYTES_AHEAD if step is self.operation.first else None
+
+        @traced
+        def look_ahead(x: Ptr) -> None:
+            size = x.element.bits // 8
+            for line in range(0, 4 * lanes * size, 64):
+                prefetch(pointer(x, U8) + ((ahead or PIECE * size) + line))
+
         combine_lanes = traced(lambda v: splat(fold(v, combine), F64))
 
         @compiled
@@ -113,6 +125,7 @@ class AlongWalker(_Walker):
                 s0 = s1 = s2 = s3 = splat(neutral, working)
                 whole = stop - (stop - start) % (4 * lanes)
                 for i in range(start, whole, 4 * lanes):
+                    look_ahead(run + i)
                     s0 = combine(s0, term(fetch(run, stride, i, None), found))
                     s1 = combine(s1, term(fetch(run, stride, i + lanes, None), found))
                     s2 = combine(s2, term(fetch(run, stride, i + 2 * lanes, None), found))

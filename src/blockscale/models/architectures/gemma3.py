@@ -23,6 +23,8 @@ LAYERS_OF_27B = 62
 
 
 class Gemma3Network(Network):
+    norms_updates = True
+
     def __init__(self, settings: Settings, weights: Weights) -> None:
         super().__init__(settings, weights)
         self.window = settings.count("attention.sliding_window", 0, least=0)
@@ -34,15 +36,16 @@ class Gemma3Network(Network):
     def embed(self, tokens: np.ndarray, positions: np.ndarray) -> np.ndarray:
         return super().embed(tokens, positions) * math.sqrt(self.width)
 
-    def block(self, g: Graph, index: int, x: np.ndarray) -> None:
+    def sublayer(self, g: Graph, index: int, half: int, x: np.ndarray) -> None:
         block = f"blk.{index}"
         with g.scope():
-            mixed = self.attention(g, index, self.norm(g, x, f"{block}.attn_norm"))
-            update = linear(g, mixed, f"{block}.attn_output", self.width)
-            combine(g, "add", x, self.norm(g, update, f"{block}.post_attention_norm"))
-        with g.scope():
-            update = gated_ffn(g, self.norm(g, x, f"{block}.ffn_norm"), block, "gelu_gate")
-            combine(g, "add", x, self.norm(g, update, f"{block}.post_ffw_norm"))
+            normed = self.norm(g, x, self.input_norm(index, half))
+            if half:
+                update = self.norm(g, gated_ffn(g, normed, block, "gelu_gate"), f"{block}.post_ffw_norm")
+            else:
+                update = linear(g, self.attention(g, index, normed), self.mixer_output(index), self.width)
+                update = self.norm(g, update, f"{block}.post_attention_norm")
+            combine(g, "add", x, update)
 
     def attention_options(self, index: int) -> tuple[Rotation, float | None, int | None]:
         if (index + 1) % self.period:

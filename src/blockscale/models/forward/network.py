@@ -20,6 +20,7 @@ class Network:
     rotates_neighbours: ClassVar[bool] = False
     epsilon_key: ClassVar[str] = "attention.layer_norm_rms_epsilon"
     ffn_norm: ClassVar[str] = "ffn_norm"
+    norms_updates: ClassVar[bool] = False  # before they are added to the residual stream
 
     max_context: int | None = None  # where positions are learned
 
@@ -50,12 +51,20 @@ class Network:
 
     def block(self, g: Graph, index: int, x: np.ndarray) -> None:
         """Update the residual stream `x` in place."""
-        block = f"blk.{index}"
+        for half in (0, 1):
+            self.sublayer(g, index, half, x)
+
+    def sublayer(self, g: Graph, index: int, half: int, x: np.ndarray) -> None:
+        """Half 0 of a block mixes the tokens, and half 1 is its feed-forward network."""
         with g.scope():
-            mixed = self.attention(g, index, self.norm(g, x, f"{block}.attn_norm"))
-            linear(g, mixed, self.mixer_output(index), onto=x)
-        with g.scope():
-            self.feed_forward(g, block, self.norm(g, x, f"{block}.{self.ffn_norm}"), x)
+            normed = self.norm(g, x, self.input_norm(index, half))
+            if half:
+                self.feed_forward(g, f"blk.{index}", normed, x)
+            else:
+                linear(g, self.attention(g, index, normed), self.mixer_output(index), onto=x)
+
+    def input_norm(self, index: int, half: int) -> str:
+        return f"blk.{index}.{self.ffn_norm if half else 'attn_norm'}"
 
     def mtp_input(self, g: Graph, index: int, embedded: np.ndarray, hidden: np.ndarray) -> np.ndarray:
         """The residual stream of an MTP block, from the next token's embedding and the final hidden state."""

@@ -1,0 +1,105 @@
+"""matmul, the quantized matvec and the reductions, beside NumPy and torch."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from measuring import TARGET_HEADER, at_least, medians, print_table, use_two_threads
+
+use_two_threads()
+
+import numpy as np
+import threadpoolctl
+import torch
+
+import blockscale
+from blockscale.simd.compiler import compile_kernel
+from blockscale.simd.isa import active_isa
+from blockscale.simd.loader import Kernel
+from blockscale.simd.pool import parallel
+from blockscale.simd.vector import I32, Ptr, load, pointer, prefetch, splat, store
+
+SETTLE = 0.15  # OpenBLAS's threads spin for about a tenth of a second
+PAGE = 2**16
+
+
+def faster(what: str, calls: dict, target: float, rounds: int = 11, repeats: int = 5) -> tuple:
+    times = medians(calls, rounds, repeats, SETTLE)
+    own = times.pop("blockscale")
+    peer = min(times, key=times.get)
+    return at_least(
+        what, f"{own * 1e3:.2f} ms", f"{peer} {times[peer] * 1e3:.2f} ms", times[peer] / own, target
+    )
+
+
+def product(shape: tuple[int, int, int], dtype: torch.dtype, target: float, repeats: int) -> tuple:
+    m, n, k = shape
+    a, b, out = torch.randn(m, k), torch.randn(k, n), torch.empty(m, n)
+    narrow = a.to(dtype), b.to(dtype)
+    calls = {
+        "blockscale": partial(blockscale.matmul, *narrow, out=out.to(dtype)),
+        "NumPy fp32": partial(np.matmul, a.numpy(), b.numpy(), out=out.numpy()),
+        "torch fp32": partial(torch.matmul, a, b, out=out),
+    }
+    if dtype == torch.bfloat16:
+        calls["torch bf16"] = partial(torch.matmul, *narrow, out=out.to(dtype))
+    return faster(f"matmul {m} × {n} × {k}, {str(dtype)[6:]}", calls, target, repeats=repeats)
+
+
+def read_pages(start: int, stop: int, memory: Ptr, checksum: Ptr) -> None:
+    total = splat(0, I32, 16)
+    for offset in range(start * PAGE, stop * PAGE, 64):
+        prefetch(memory + (offset + 8192))
+        total ^= load(pointer(memory + offset, I32), 16)
+    store(pointer(checksum, I32), total)
+
+
+def matvec(name: str) -> tuple:
+    """Read bandwidth is the best of three plain readers of as many bytes."""
+    rng = np.random.default_rng(0)
+    data = np.tile(blockscale.encode(rng.standard_normal((1024, 4096), np.float32), name), (256, 1))
+    weight, x = blockscale.QuantizedTensor(data, name), rng.standard_normal(4096, np.float32)
+    reader, checksum = (
+        Kernel(compile_kernel(lambda: read_pages, active_isa()), active_isa()),
+        np.zeros(16, np.int32),
+    )
+    floats = np.ones((data.size // 4 // 4096, 4096), np.float32)
+    calls = {
+        "blockscale": partial(blockscale.linear, x, weight),
+        "a reading loop": partial(
+            parallel, reader, data.size // PAGE, data.ctypes.data, checksum.ctypes.data
+        ),
+        "torch.sum": torch.from_numpy(floats).sum,
+        "NumPy's matvec": partial(np.dot, floats, x),
+    }
+    rates = {label: data.size / seconds / 1e9 for label, seconds in medians(calls, 11, 3, SETTLE).items()}
+    own = rates.pop("blockscale")
+    peer = max(rates, key=rates.get)
+    what = f"{name} matvec over {data.size / 1e6:.0f} MB / read bandwidth"
+    return at_least(what, f"{own:.1f} GB/s", f"{peer} {rates[peer]:.1f} GB/s", own / rates[peer], 0.8)
+
+
+def reductions() -> Iterator[tuple]:
+    for name, target in (("softmax", 2.5), ("log_softmax", 2.5), ("sum", 1.0), ("mean", 1.0)):
+        for dtype in (torch.bfloat16, torch.float16):
+            x = torch.randn(4096, 4096).to(dtype)
+            for dim in (1, 0):
+                calls = {
+                    module.__name__: partial(getattr(module, name), x, dim) for module in (blockscale, torch)
+                }
+                yield faster(
+                    f"{name}, 4096², {str(dtype)[6:]}, dim {dim}", calls, target, 7, 3 if target > 1 else 20
+                )
+
+
+def rows() -> Iterator[tuple]:
+    yield product((128, 30720, 64), torch.float16, 1.0, 20)
+    yield product((128, 30720, 64), torch.bfloat16, 1.0, 20)
+    yield product((2048, 2048, 2048), torch.float32, 0.9, 3)
+    yield from map(matvec, ("q4_0_rocmfp4", "q4_0_rocmfp4_fast"))
+    yield from reductions()
+
+
+if __name__ == "__main__":
+    print_table(TARGET_HEADER, rows())
+    kernels = {pool.get("architecture") for pool in threadpoolctl.threadpool_info()} - {None}
+    print(f"OpenBLAS ran its {', '.join(kernels)} kernels.")

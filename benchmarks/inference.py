@@ -1,0 +1,136 @@
+"""The runtime beside a native build of llama.cpp running Q4_0. Needs `pip install llama-cpp-python`."""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from measuring import TARGET_HEADER, THREADS, at_least, at_most, print_table, run_blockscale, use_two_threads
+
+use_two_threads()
+
+import llama_cpp
+import numpy as np
+from synthetic import MEDIUM, SMALL, gguf
+
+from blockscale.models.source import open_model
+from blockscale.runtime.engine import load_engine
+from blockscale.runtime.statistics import collect_squares
+
+CONTEXT, SHORT, LONG, DECODED = 2304, 128, 2048, 32
+TOKENS = np.random.default_rng(0).integers(100, 40000, LONG, np.int32)
+PURE = {"pure": True, "token_embedding_type": "q8_0"}
+
+
+class Ours:
+    def __init__(self, path: Path) -> None:
+        self.engine = load_engine(path)
+        self.session = self.engine.session(CONTEXT)
+        self.reset = self.session.reset
+
+    def feed(self, tokens: np.ndarray) -> None:
+        self.engine.logits(self.session.feed(tokens)[-1:])
+
+
+class Theirs:
+    """Its C calls alone, with flash attention."""
+
+    def __init__(self, path: Path) -> None:
+        options = {"n_threads": THREADS, "n_threads_batch": THREADS, "n_ctx": CONTEXT, "n_batch": LONG}
+        self.llama = llama_cpp.Llama(str(path), flash_attn=True, verbose=False, **options)
+
+    def reset(self) -> None:
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.llama.ctx), False)
+
+    def feed(self, tokens: np.ndarray) -> None:
+        batch = llama_cpp.llama_batch_get_one(tokens.ctypes.data_as(llama_cpp.llama_token_p), len(tokens))
+        if llama_cpp.llama_decode(self.llama.ctx, batch):
+            sys.exit("llama_decode failed")
+
+
+def prefill_rate(runner: Ours | Theirs, count: int) -> float:
+    runner.reset()
+    start = time.perf_counter()
+    runner.feed(TOKENS[:count])
+    return count / (time.perf_counter() - start)
+
+
+def decode_rate(runner: Ours | Theirs) -> float:
+    prefill_rate(runner, SHORT)
+    start = time.perf_counter()
+    for position in range(SHORT, SHORT + DECODED):
+        runner.feed(TOKENS[position : position + 1])
+    return DECODED / (time.perf_counter() - start)
+
+
+def median_rates(measures: list[Callable[[], float]], rounds: int) -> list[float]:
+    return [
+        statistics.median(rates)
+        for rates in zip(*([measure() for measure in measures] for _ in range(rounds)), strict=True)
+    ]
+
+
+def faster(what: str, own: float, peer: float, target: float) -> tuple:
+    return at_least(what, f"{own:,.1f} t/s", f"{peer:,.1f} t/s", own / peer, target)
+
+
+def cache_bytes(runner: Ours, tokens: int) -> int:
+    """Keys and values in fp16, counting every layer as attention."""
+    network = runner.engine.network
+    return tokens * network.layers * 2 * network.kv_heads * network.head_size * 2
+
+
+def model_rows(name: str) -> Iterator[tuple]:
+    label, rounds = name.rpartition("/")[2].removesuffix("-Instruct"), 7 if "/" in name else 3
+    paths = {preset: gguf(name, preset, **PURE) for preset in ("Q4_0_ROCMFP4", "Q4_0_ROCMFP4_FAST")}
+    runners = [*map(Ours, paths.values()), Theirs(gguf(name, "Q4_0", **PURE))]
+    for runner in runners:
+        decode_rate(runner)
+    for what, measure, repeats, target in (
+        ("decode", decode_rate, rounds, 1.1),
+        (f"prefill {SHORT}", partial(prefill_rate, count=SHORT), rounds, 0.9),
+        (f"prefill {LONG}", partial(prefill_rate, count=LONG), rounds // 2, 0.9),
+    ):
+        *own, peer = median_rates([partial(measure, runner) for runner in runners], repeats)
+        for layout, rate in zip(("dual", "fast"), own, strict=True):
+            yield faster(f"{label}, {what}, {layout}", rate, peer, target)
+
+    path = paths["Q4_0_ROCMFP4"]
+    runs = [
+        run_blockscale("run", path, "-p", "The harbour was quiet until the boats came", "-n", 1)
+        for _ in range(4)
+    ][1:]
+    yield at_most(
+        f"{label}, start to first token", "", "", statistics.median(run.seconds for run in runs), 2.5, " s"
+    )
+    run = [run_blockscale("run", path, "-p", " tide" * 500, "-n", 12) for _ in range(2)][1]
+    allowed = 1.15 * path.stat().st_size + cache_bytes(runners[0], 512) + 300e6
+    yield at_most(f"{label}, peak memory, 512 tokens", "", "", run.peak_bytes / 1e6, allowed / 1e6, " MB")
+
+
+def imatrix_row(name: str) -> tuple:
+    """Loading each layer counts against us."""
+    path, chunks = gguf(name, "BF16"), np.tile(TOKENS, 2).reshape(8, 512)
+
+    def collecting_rate() -> float:
+        start = time.perf_counter()
+        collect_squares(open_model(path), chunks)
+        return chunks.size / (time.perf_counter() - start)
+
+    own, peer = median_rates([collecting_rate, partial(prefill_rate, Theirs(path), 512)], 3)
+    return faster(
+        f"{name.rpartition('/')[2].removesuffix('-Instruct')}, `imatrix` / BF16 prefill", own, peer, 0.8
+    )
+
+
+def rows() -> Iterator[tuple]:
+    for name in sys.argv[1:] or (SMALL, MEDIUM, "wide-qwen35"):
+        yield from model_rows(name)
+        if "/" in name:
+            yield imatrix_row(name)
+
+
+if __name__ == "__main__":
+    print_table(TARGET_HEADER, rows())

@@ -1,0 +1,111 @@
+"""Rounds one panel of columns, with a row in each lane."""
+
+from collections.abc import Callable
+
+from blockscale.formats import BlockFormat
+from blockscale.kernels.codecs.fitting import extent
+from blockscale.kernels.feedback.grids import grid_for
+from blockscale.simd.vector import (
+    F16,
+    F32,
+    I8,
+    INFINITY,
+    Ptr,
+    Vec,
+    compiled,
+    load,
+    maximum,
+    multiply_add,
+    native_lanes,
+    pointer,
+    round_to,
+    splat,
+    stack,
+    store,
+    traced,
+    where,
+)
+
+MAX_PANEL = 256
+
+
+def panel_rounder(fmt: BlockFormat) -> Callable[..., None]:
+    grid, lanes, size = grid_for(fmt), native_lanes(), fmt.group_size
+    candidates, block_size, has_units = grid.candidates, fmt.block_size, fmt.block_size == 256
+    level_of, units_of = traced(lambda t: grid.level(t)), traced(lambda low, high: grid.units(low, high))
+    candidate = traced(lambda number, low, high, units: grid.candidate(number, low, high, units))
+
+    @compiled
+    def try_scale(
+        aims: Ptr, w: Ptr, feedback: Ptr, width: int, costs: Ptr, choice: tuple, levels: Ptr, errors: Ptr
+    ) -> Vec:
+        """The group's loss under one scale and offset."""
+        scale, offset = choice
+        inverse, loss = where(scale == 0, 0.0, 1.0 / scale), splat(0.0)
+        x = stack(size)
+        for i in range(size):
+            x[i] = aims[i]
+        for i in range(size):
+            levels[i] = level = level_of((x[i] - offset) * inverse)
+            value = level * scale + offset
+            errors[i] = error = w[i] - value
+            loss = multiply_add((x[i] - value) * costs[i], x[i] - value, loss)
+            for j in range(i + 1, size):
+                x[j] = multiply_add(error, feedback[i * width + j], x[j])
+        return loss
+
+    @compiled
+    def block_units(aims: Ptr) -> tuple[Vec, Vec]:
+        first, second = splat(0.0), splat(0.0)
+        for start in range(0, block_size, size):
+            low, high = extent(aims + start, size)
+            own = units_of(low, high)
+            first, second = maximum(own[0], first), maximum(own[1], second)
+        return round_to(maximum(first, 2.0**-24), F16), round_to(maximum(second, 2.0**-24), F16)
+
+    def round_panel(
+        rows: int, width: int, weights: Ptr, carried: Ptr, feedback: Ptr, costs: Ptr, errors: Ptr,
+        levels: Ptr, parameters: Ptr, losses: Ptr,
+    ) -> None:  # fmt: skip
+        """Arrays are [column][row]; `feedback` is the panel's square of M, and `carried` the earlier feedback.
+
+        `parameters` gets [group][scale, offset, two units][row], and `losses` gains each row's loss.
+        """
+        w, aims, own_levels, own_errors = stack(MAX_PANEL), stack(MAX_PANEL), stack(size), stack(size)
+        for row in range(0, rows, lanes):
+            for i in range(width):
+                w[i] = load(pointer(weights, F32) + (i * rows + row))
+                aims[i] = w[i] + load(pointer(carried, F32) + (i * rows + row))
+            units, total = (splat(0.0), splat(0.0)), load(pointer(losses, F32) + row)
+            for first in range(0, width, size):
+                if has_units and first % block_size == 0:
+                    units = block_units(aims + first)
+                group, square = aims + first, pointer(feedback, F32) + (first * width + first)
+                low, high = extent(group, size)
+                best, least = candidate(0, low, high, units), splat(INFINITY)
+                for number in range(candidates + 1):  # the last turn repeats the winner
+                    choice = candidate(number, low, high, units) if number < candidates else best
+                    loss = try_scale(
+                        group,
+                        w + first,
+                        square,
+                        width,
+                        pointer(costs, F32) + first,
+                        choice,
+                        own_levels,
+                        own_errors,
+                    )
+                    better = loss < least
+                    best = where(better, choice[0], best[0]), where(better, choice[1], best[1])
+                    least = where(better, loss, least)
+                total += least
+                for i, parameter in enumerate((best[0], best[1], units[0], units[1])):
+                    store(pointer(parameters, F32) + ((first // size * 4 + i) * rows + row), parameter)
+                for i in range(size):
+                    store(pointer(errors, F32) + ((first + i) * rows + row), own_errors[i])
+                    store(pointer(levels, I8) + ((first + i) * rows + row), own_levels[i])
+                    for j in range(size, width - first):
+                        group[j] = multiply_add(own_errors[i], square[i * width + j], group[j])
+            store(pointer(losses, F32) + row, total)
+
+    return round_panel
