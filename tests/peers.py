@@ -32,6 +32,8 @@ def missing(reason):
 
 def run_llama(tool, *args):
     command = [llama_cpp_prefix() / "bin" / tool, *map(str, args)]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+    result = subprocess.run(
+        command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL
+    )
     assert result.returncode == 0, result.stderr[-3000:]
     return result

@@ -47,7 +47,7 @@ def test_shards_are_shown_as_one_model(inspect, tmp_path):
     run_llama("llama-gguf-split", "--split-max-tensors", 20, GOLDEN / "moe.gguf", tmp_path / "m")
     report = json.loads(inspect(tmp_path / "m-00002-of-00003.gguf", "--json", "--check")[1])
     assert [tensor["shard"] for tensor in report["tensors"]] == [0] * 20 + [1] * 20 + [2] * 11
-    assert report["check"] == {"valid": True, "faults": [], "unchecked": []}
+    assert report["check"] == {"valid": True, "faults": []}
 
 
 def test_odd_metadata_stays_text_and_valid_json(inspect, tmp_path):
@@ -97,11 +97,11 @@ def test_check_names_the_tensor_and_row(inspect, tmp_path, type_id, row_bytes, a
     ]
 
 
-def test_check_says_what_it_could_not_check(inspect, tmp_path):
-    tensors = [("ints", [4], 26, b"\xff" * 16), ("opaque", [256], 15, bytes(292))]
-    status, out, err = inspect(saved(tmp_path, gguf_file(tensors=tensors)), "--check")
-    assert (status, out.splitlines()[-1]) == (0, "Checked 1 tensor: all valid.")
-    assert "opaque was not checked" in err
+def test_check_covers_rare_types(inspect, tmp_path):
+    tensors = [("ints", [4], 26, b"\xff" * 16), ("rare", [256], 15, b"\xff" * 292)]
+    status, _, err = inspect(saved(tmp_path, gguf_file(tensors=tensors)), "--check")
+    assert status == 1
+    assert "rare has an invalid Q8_K scale" in err
 
 
 def test_a_bad_file_gets_one_line(inspect, tmp_path):

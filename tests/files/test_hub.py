@@ -5,6 +5,7 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -51,7 +52,7 @@ class Handler(BaseHTTPRequestHandler):
             listing = {
                 "id": repo,
                 "sha": sha1(key),
-                "siblings": [{"rfilename": n} for n in REPOSITORIES[key]],
+                "siblings": [{"rfilename": n, "size": len(c)} for n, c in REPOSITORIES[key].items()],
             }
             return self.answer(200, {}, json.dumps(listing))
         if repo == "org/gated":
@@ -187,3 +188,10 @@ def test_a_weight_file_never_stands_for_other_weights(tmp_path):
     assert resolve_source(tmp_path / "model.safetensors") == tmp_path
     with pytest.raises(BlockscaleError, match=r"tuned\.safetensors is not part of the checkpoint"):
         resolve_source(tmp_path / "tuned.safetensors")
+
+
+def test_disk_space_is_checked_before_a_download(hub, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=0))
+    with pytest.raises(BlockscaleError, match="HF_HOME"):
+        resolve_source("org/model")
+    assert not hub.downloads

@@ -10,6 +10,7 @@ from weights import awkward_rows, importances
 
 from blockscale import formats
 from blockscale.formats import BLOCK_FORMATS, FORMATS, ROCM_FORMATS
+from blockscale.formats.foreign import decode_foreign
 
 BLOCKS = dict(np.load(GOLDEN / "blocks.npz"))
 STOCK = [fmt for fmt in BLOCK_FORMATS if fmt not in ROCM_FORMATS]
@@ -80,3 +81,18 @@ def test_stock_validation():
         True,
     ]
     assert not formats.NVFP4.invalid_blocks(np.full((1, 36), 255, np.uint8)).any()
+
+
+@pytest.mark.parametrize(("name", "suffix"), [("Q1_0", "q1_0"), ("Q8_K", "q8_K"), ("Q8_1", "q8_1")])
+def test_types_that_the_gguf_package_cannot_decode(name, suffix):
+    library = ctypes.CDLL(str(next((llama_cpp_prefix() / "lib").glob("libggml-base.*"))))
+    fmt = formats.format_with_id(int(gguf.GGMLQuantizationType[name]))
+    assert fmt.block_bytes == library.ggml_type_size(fmt.ggml_id)
+    x = np.random.default_rng(3).standard_normal((2, 256), np.float32)
+    data, expected = np.zeros((2, fmt.row_bytes(256)), np.uint8), np.zeros_like(x)
+    getattr(library, f"quantize_row_{suffix}_ref")(x.ctypes, data.ctypes, ctypes.c_int64(x.size))
+    if name == "Q8_1":  # ggml has no decoder for it, but it holds Q8_0's values
+        expected = formats.Q8_0.decode(formats.Q8_0.encode(x))
+    else:
+        getattr(library, f"dequantize_row_{suffix}")(data.ctypes, expected.ctypes, ctypes.c_int64(x.size))
+    np.testing.assert_array_equal(decode_foreign(data, fmt), expected)

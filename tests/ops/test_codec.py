@@ -89,6 +89,7 @@ def test_a_stock_type_that_we_do_not_encode_still_decodes():
         (lambda: blockscale.encode(X, "q4_k", -np.ones(256)), "not negative"),
         (lambda: blockscale.encode(X, "q4_k", method="best"), "unknown method"),
         (lambda: blockscale.encode(np.full(32, np.nan), "q8_0"), "NaN"),
+        (lambda: blockscale.encode(np.full(32, 1e9), "q8_0"), "too large"),
         (lambda: blockscale.decode(np.zeros(17, np.uint8), "q4_0"), "blocks of 18"),
     ],
 )

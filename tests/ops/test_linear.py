@@ -7,6 +7,7 @@ import torch
 from ml_dtypes import bfloat16
 
 import blockscale
+from blockscale import mx
 from blockscale.formats import BLOCK_FORMATS
 
 
@@ -88,3 +89,14 @@ def test_the_weight_is_packed_once_and_never_dequantized():
         tracemalloc.stop()
     assert peaks[0] < 1.05
     assert peaks[1] < 0.05
+
+
+def test_two_mxfp8_tensors(isa):
+    torch.manual_seed(4)
+    x = mx.MXFP8Quantizer(mx.DType.kFloat8E5M2)(torch.randn(2, 16, 576).bfloat16())
+    swizzling = mx.MXFP8Quantizer(mx.DType.kFloat8E4M3)
+    swizzling.optimize_for_gemm = True
+    weight = swizzling(torch.randn(96, 576) * 2.0 ** torch.randint(-9, 9, (96, 1)))
+    left, right = (operand.dequantize(dtype=torch.float32).double() for operand in (x, weight))
+    result = blockscale.linear(x, weight, dtype=torch.float32)
+    assert ((result - left @ right.T).abs() <= 2.0**-20 * left.abs() @ right.abs().T).all()

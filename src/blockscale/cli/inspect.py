@@ -9,7 +9,7 @@ from typing import Any
 import click
 import numpy as np
 
-from blockscale.cli.text import counted, format_size, say, say_json, say_table, warn
+from blockscale.cli.text import counted, format_size, say, say_json, say_table
 from blockscale.errors import BlockscaleError
 from blockscale.files.gguf_reader import GgufModel, read_gguf
 from blockscale.files.model import Value, ValueType
@@ -40,12 +40,10 @@ def command(file: Path, check: bool, as_json: bool) -> None:
     if verdict:
         _judge(file, verdict)
         if not as_json:
-            say(f"Checked {counted(len(model.tensors) - len(verdict.unchecked), 'tensor')}: all valid.")
+            say(f"Checked {counted(len(model.tensors), 'tensor')}: all valid.")
 
 
 def _judge(file: Path, verdict: Verdict) -> None:
-    for name in verdict.unchecked:
-        warn(f"{name} was not checked: there is no decoder for its type")
     if not verdict.faults:
         return
     places = [

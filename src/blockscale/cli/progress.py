@@ -16,7 +16,7 @@ from blockscale.simd.cache import on_compile
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-_COMPILING = "note: compiling kernels for this CPU; later runs reuse them"
+COMPILING = "note: compiling kernels for this CPU; later runs reuse them"
 
 
 class TerminalObserver(Observer):
@@ -27,19 +27,27 @@ class TerminalObserver(Observer):
         self._told_of_compiling = False
 
     def planned(self, plan: Plan) -> None:
+        self.close()
         for note in plan.notes:
             say(f"note: {note}", err=True)
         for warning in plan.warnings:
             warn(warning)
         self.warnings_shown = len(plan.warnings)
-        self.work_folder = work_folder(plan.shards[0].path)
+        self.work_folder = self.work_folder or work_folder(plan.shards[0].path)
+
+    def noted(self, message: str) -> None:
+        self.close()
+        say(f"note: {message}", err=True)
+
+    def working_in(self, folder: Path) -> None:
+        self.work_folder = folder
 
     def started(self, stage: str, done: int, total: int) -> None:
         self.close()
         if done:
             say(f"note: resuming an interrupted run at {done / total:.0%}", err=True)
         if sys.stderr and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
-            self._bar = _new_bar()
+            self._bar = new_bar()
             self._task = self._bar.add_task(stage, total=total, completed=done)
             self._bar.start()
 
@@ -51,9 +59,9 @@ class TerminalObserver(Observer):
         if not self._told_of_compiling:
             self._told_of_compiling = True
             if self._bar:
-                self._bar.console.print(_COMPILING, highlight=False)
+                self._bar.console.print(COMPILING, highlight=False)
             else:
-                say(_COMPILING, err=True)
+                say(COMPILING, err=True)
 
     def close(self) -> None:
         if self._bar:
@@ -76,7 +84,7 @@ def shown_progress() -> Iterator[TerminalObserver]:
     observer.close()
 
 
-def _new_bar() -> "Progress":
+def new_bar() -> "Progress":
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 

@@ -62,6 +62,22 @@ def _list_presets(context: click.Context, _parameter: click.Parameter, wanted: b
     help="What to do with a multi-token prediction head.",
 )
 @click.option("--tokenizer-pre", metavar="NAME", help="llama.cpp's name for the tokenizer's splitting rules.")
+@click.option("--calibrate", is_flag=True, help="Run the model, and round so that its outputs change least.")
+@click.option(
+    "--calibration-text", metavar="FILE", help="Plain text or JSON Lines.  [default: the model writes it]"
+)
+@click.option("--calibration-tokens", type=int, metavar="N", help="How many to fit on.  [default: 32768]")
+@click.option("--seed", type=int, metavar="N", help="For the text that the model writes.  [default: 0]")
+@click.option(
+    "--statistics", metavar="FILE", help="Keep the text and the survey here, or reuse them from here."
+)
+@click.option(
+    "--target-size", metavar="SIZE", help="Calibrate, and mix types to fit this size, such as 90MB."
+)
+@click.option("--target-bpw", type=float, metavar="BITS", help="The same, in bits per weight.")
+@click.option("--types", metavar="T,T,...", help="The types that a size target may choose.")
+@click.option("--save-mix", metavar="FILE", help="Write the chosen types as a --tensor-type-file.")
+@click.option("--report", metavar="FILE", help="Write the calibration's results as an HTML page.")
 @click.option("--threads", type=int, metavar="N", help="[default: every available core]")
 @click.option("--dry-run", is_flag=True, help="Show each tensor's type and size, and write nothing.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")

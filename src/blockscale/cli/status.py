@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from blockscale.cli.progress import COMPILING, new_bar
 from blockscale.cli.text import say, warn
 from blockscale.simd.cache import on_compile
 
@@ -30,9 +31,7 @@ class Status:
             if not visible or time.monotonic() - began < _QUIET_SECONDS:
                 return
             if not self._bar:
-                from blockscale.cli.progress import _new_bar
-
-                self._bar = _new_bar()
+                self._bar = new_bar()
                 self._bar.add_task(name)
                 self._bar.start()
             self._bar.update(self._bar.task_ids[0], completed=done, total=total)
@@ -47,7 +46,7 @@ class Status:
         if not self._told_of_compiling:
             self._told_of_compiling = True
             self.clear()
-            say("note: compiling kernels for this CPU; later runs reuse them", err=True)
+            say(COMPILING, err=True)
 
     def clear(self) -> None:
         if self._bar:

@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from blockscale.cli.text import counted, format_size, say, say_json, say_table, warn
 from blockscale.files.checkpoint_text import some_of
-from blockscale.pipeline.result import Result, TensorResult
+from blockscale.pipeline.result import Calibration, Result, TensorResult
 
 _WORST_SHOWN = 3
 
@@ -20,6 +20,8 @@ def show_result(result: Result, warnings_shown: int, as_json: bool = False) -> N
         _show_totals(result)
         _show_fallbacks(result.tensors)
         _show_worst(result.tensors)
+        if result.calibration:
+            _show_calibration(result.calibration)
     for warning in result.warnings[warnings_shown:]:
         warn(warning)
 
@@ -62,6 +64,14 @@ def _show_fallbacks(tensors: tuple[TensorResult, ...]) -> None:
                 for (wanted, used, columns), names in groups.items()
             ]
         )
+
+
+def _show_calibration(calibration: Calibration) -> None:
+    say(f"Calibrated on {calibration.tokens:,} tokens.")
+    if calibration.kld and calibration.plain_kld:
+        say(f"KL divergence from the source, on {calibration.kld.tokens:,} other tokens:")
+        rows = ("calibrated", calibration.kld), ("plain rounding", calibration.plain_kld)
+        say_table([(label, f"{kld.mean:.4f} ± {kld.error:.4f}") for label, kld in rows])
 
 
 def _show_worst(tensors: tuple[TensorResult, ...]) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
@@ -91,10 +92,11 @@ class _Snapshot:
         self.repo = repo
         self.revision = revision
         self.outage: Exception | None = None
+        self.sizes: dict[str, int] = {}
         try:
-            self.names = [
-                file.rfilename for file in model_info(repo, revision=revision, timeout=30).siblings or ()
-            ]
+            files = model_info(repo, revision=revision, timeout=30, files_metadata=True).siblings or ()
+            self.sizes = {file.rfilename: file.size or 0 for file in files}
+            self.names = list(self.sizes)
         except errors.RevisionNotFoundError:
             raise
         except (errors.HTTPError, OSError) as error:
@@ -131,6 +133,7 @@ class _Snapshot:
 
         if absent := [name for name in names if name not in self.names]:
             raise self.outage or BlockscaleError(f"{self.repo} is incomplete: it lacks {absent[0]}")
+        self._check_room(names)
         for name in names:
             path = hf_hub_download(
                 self.repo, name, revision=self.revision, local_files_only=bool(self.outage)
@@ -138,6 +141,23 @@ class _Snapshot:
             folder = _root(path, name)
             self.revision = folder.name  # the commit, in case the branch moves meanwhile
         return folder
+
+    def _check_room(self, names: list[str]) -> None:
+        from huggingface_hub import constants, try_to_load_from_cache
+
+        wanted = (
+            name for name in names if not try_to_load_from_cache(self.repo, name, revision=self.revision)
+        )
+        needed, cache = (
+            sum(self.sizes.get(name, 0) for name in wanted),
+            Path(constants.HF_HUB_CACHE).absolute(),
+        )
+        free = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
+        if needed > free:
+            raise BlockscaleError(
+                f"{self.repo} needs {needed / 1e9:.1f} GB in {cache}, and {free / 1e9:.1f} GB are free; "
+                "make room, or point HF_HOME at another disk"
+            )
 
 
 def _root(path: str, name: str) -> Path:

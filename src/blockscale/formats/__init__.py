@@ -47,5 +47,6 @@ def format_with_id(ggml_id: int) -> Format | None:
 
     for stock, (block_size, block_bytes) in GGML_QUANT_SIZES.items():
         if stock == ggml_id:
+            block_bytes = 36 if stock.name == "Q8_1" else block_bytes  # the package still has its old size
             return Format(stock.name.lower(), ggml_id, block_size, (("bytes", "uint8", block_bytes),))
     return None

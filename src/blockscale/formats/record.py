@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
-import ml_dtypes  # noqa: F401  (registers the dtype name "bfloat16")
 import numpy as np
 
 from blockscale.errors import BlockscaleError
@@ -23,6 +22,8 @@ class Format:
 
     @cached_property
     def layout(self) -> np.dtype:
+        if self.fields[0][1] == "bfloat16":
+            import ml_dtypes  # noqa: F401  (registers that name, which takes half a second)
         return np.dtype([(name, dtype, (count,)) for name, dtype, count in self.fields])
 
     @property
@@ -66,7 +67,7 @@ class FloatFormat(Format):
 
     @property
     def dtype(self) -> np.dtype:
-        return np.dtype(self.fields[0][1])
+        return self.layout["value"].base
 
 
 @dataclass(frozen=True)

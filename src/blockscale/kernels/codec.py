@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blockscale.errors import BlockscaleError
 from blockscale.formats import FLOAT_FORMATS, BlockFormat, FloatFormat, Format
+from blockscale.formats.foreign import decode_foreign
 from blockscale.simd.cache import load_kernel
 
-_KINDS = {fmt.dtype: kind for kind, fmt in enumerate(FLOAT_FORMATS)}
+_KINDS = {fmt.fields[0][1]: kind for kind, fmt in enumerate(FLOAT_FORMATS)}  # by the scalar type's name
 
 
 class Encoded(NamedTuple):
@@ -27,7 +27,7 @@ def encode_rows(
     out: np.ndarray | None = None,
 ) -> Encoded:
     """Encode `x / divisor`, for a matrix of float32, float16 or bfloat16. `out` must be contiguous."""
-    x, kind = np.ascontiguousarray(x), _KINDS[x.dtype]
+    x, kind = np.ascontiguousarray(x), _KINDS[x.dtype.type.__name__]
     rows, columns = x.shape
     if out is None:
         unchanged = fmt == FLOAT_FORMATS[kind] and divisor == 1
@@ -64,24 +64,12 @@ def decode_rows(data: np.ndarray, fmt: Format, *, out: np.ndarray | None = None)
         kernel = load_kernel("kernels.codecs.decode:decoder", fmt)
         kernel(0, data.size // fmt.block_bytes, data.ctypes.data, out.ctypes.data)
     else:
-        out[...] = data.view(fmt.dtype) if isinstance(fmt, FloatFormat) else _decode_with_gguf(data, fmt)
+        out[...] = data.view(fmt.dtype) if isinstance(fmt, FloatFormat) else decode_foreign(data, fmt)
     return out
-
-
-def _decode_with_gguf(data: np.ndarray, fmt: Format) -> np.ndarray:
-    import gguf
-
-    try:
-        with np.errstate(all="ignore"):
-            return gguf.dequantize(data, gguf.GGMLQuantizationType(fmt.ggml_id))
-    except NotImplementedError:
-        raise BlockscaleError(
-            f"cannot decode the type {fmt.label}; start from an F16 or BF16 model"
-        ) from None
 
 
 def largest_magnitude(x: np.ndarray) -> float:
     """NaN or Inf if `x` holds one."""
     x = np.ascontiguousarray(x)
-    kernel = load_kernel("kernels.codecs.floats:range_finder", FLOAT_FORMATS[_KINDS[x.dtype]])
+    kernel = load_kernel("kernels.codecs.floats:range_finder", FLOAT_FORMATS[_KINDS[x.dtype.type.__name__]])
     return kernel(x.ctypes.data, x.size)

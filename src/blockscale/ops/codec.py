@@ -42,7 +42,10 @@ def as_floats(x: Array) -> np.ndarray:
         raise TypeError(f"x has dtype {values.dtype}; pass real numbers")
     if values.ndim == 0:
         raise BlockscaleError("x is a single number; pass an array whose last axis holds the rows")
-    return values if any(values.dtype == fmt.dtype for fmt in FLOAT_FORMATS) else values.astype(np.float32)
+    with np.errstate(over="ignore"):
+        return (
+            values if any(values.dtype == fmt.dtype for fmt in FLOAT_FORMATS) else values.astype(np.float32)
+        )
 
 
 def as_stored_bytes(data: Array | bytes, fmt: Format) -> np.ndarray:
@@ -72,8 +75,14 @@ def encode_array(
         done = encode_rows(
             rows[slab], fmt, importance=weights, search=search, divisor=divisor, out=data[slab]
         )
-        if not (takes_non_finite or math.isfinite(done.energy) or np.isfinite(rows[slab]).all()):
+        if takes_non_finite or math.isfinite(done.error + done.energy):
+            return
+        if not np.isfinite(rows[slab]).all():
             raise BlockscaleError(f"x holds NaN or Inf, which {fmt.name} cannot encode; replace them first")
+        if fmt.invalid_blocks(done.data).any():
+            raise BlockscaleError(
+                f"x holds values too large for {fmt.name}'s fp16 scales; scale it down first"
+            )
 
     _for_slabs(rows, encode_slab)
     return data.reshape(*values.shape[:-1], data.shape[1])

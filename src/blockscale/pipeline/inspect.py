@@ -7,6 +7,7 @@ import numpy as np
 
 from blockscale.files.model import LazyTensor
 from blockscale.formats import FORMATS, Format
+from blockscale.formats.foreign import decode_foreign
 from blockscale.pipeline.observer import Observer
 
 _SLAB_VALUES = 2**18
@@ -49,7 +50,6 @@ class Fault:
 @dataclass
 class Verdict:
     faults: list[Fault] = field(default_factory=list)
-    unchecked: list[str] = field(default_factory=list)  # tensors of a type that nothing here decodes
 
 
 def row_ranges(columns: int, start: int, stop: int) -> Iterator[tuple[int, int]]:
@@ -64,23 +64,19 @@ def check_tensors(tensors: Sequence[LazyTensor], observer: Observer) -> Verdict:
     verdict = Verdict()
     for tensor in tensors:
         first, count = None, 0
-        try:
-            for start, stop in row_ranges(tensor.columns, 0, tensor.rows):
-                rows = invalid_rows(tensor.read(start, stop), tensor.format)
-                if first is None and len(rows):
-                    first = start + int(rows[0])
-                count += len(rows)
-                observer.advanced((stop - start) * tensor.columns)
-        except NotImplementedError:
-            verdict.unchecked.append(tensor.name)
-            observer.advanced(tensor.rows * tensor.columns)
+        for start, stop in row_ranges(tensor.columns, 0, tensor.rows):
+            rows = invalid_rows(tensor.read(start, stop), tensor.format)
+            if first is None and len(rows):
+                first = start + int(rows[0])
+            count += len(rows)
+            observer.advanced((stop - start) * tensor.columns)
         if first is not None:
             verdict.faults.append(Fault(tensor.name, first, count, fault_cause(tensor.format)))
     return verdict
 
 
 def invalid_rows(data: np.ndarray, fmt: Format) -> np.ndarray:
-    """Their indices. Raises NotImplementedError for a type that cannot be validated."""
+    """Their indices."""
     if fmt.name in FORMATS:
         invalid = fmt.invalid_blocks(data)
     elif fmt.name in _INTEGER_TYPES:
@@ -89,10 +85,7 @@ def invalid_rows(data: np.ndarray, fmt: Format) -> np.ndarray:
         invalid = ~np.isfinite(data.view(np.float64))
     else:
         # We do not know where these types keep their scales, but a bad one spoils its values.
-        import gguf
-
-        with np.errstate(all="ignore"):
-            invalid = ~np.isfinite(gguf.dequantize(data, gguf.GGMLQuantizationType(fmt.ggml_id)))
+        invalid = ~np.isfinite(decode_foreign(data, fmt))
     return np.flatnonzero(invalid.reshape(len(data), -1).any(axis=1))
 
 

@@ -14,14 +14,16 @@ from blockscale.files.hub import HUB_URL
 from blockscale.files.model import Model, Value, ValueType
 from blockscale.files.output import check_destination
 from blockscale.models.source import open_model
+from blockscale.pipeline.calibration.options import calibration_options
 from blockscale.pipeline.importance import for_blocks_of, load_importance
-from blockscale.pipeline.job import Destination, quantizing_job
+from blockscale.pipeline.job import Destination, Job, quantizing_job
 from blockscale.pipeline.layers import select_mtp
 from blockscale.pipeline.observer import Observer
 from blockscale.pipeline.presets import Preset, find_preset
 from blockscale.pipeline.recipe import Recipe, optional_format, parse_overrides, parse_size, read_overrides
 from blockscale.pipeline.result import Result
 from blockscale.pipeline.run import local_executor, run_job
+from blockscale.simd.threads import thread_count
 
 _MTP_MODES = ("keep", "drop", "only")
 _SOURCE_SUFFIXES = re.compile(
@@ -46,6 +48,16 @@ def quantize_model(
     revision: str | None = None,
     mtp: str = "keep",
     tokenizer_pre: str | None = None,
+    calibrate: bool = False,
+    calibration_text: str | Path | None = None,
+    calibration_tokens: int | None = None,
+    seed: int | None = None,
+    statistics: str | Path | None = None,
+    target_size: str | int | None = None,
+    target_bpw: float | None = None,
+    types: str | Sequence[str] | None = None,
+    save_mix: str | Path | None = None,
+    report: str | Path | None = None,
     threads: int | None = None,
     dry_run: bool = False,
     force: bool = False,
@@ -79,15 +91,38 @@ def quantize_model(
     if not dry_run:
         # Shards have other names, which only the plan will tell.
         check_destination(destination.path, force=force or limit is not None, inputs=[Path(source)])
+    asked = {
+        "text": _optional_path(calibration_text),
+        "tokens": calibration_tokens,
+        "seed": seed,
+        "statistics": _optional_path(statistics),
+        "target_size": None if target_size is None else parse_size(target_size),
+        "target_bpw": target_bpw,
+        "types": types,
+        "save_mix": _optional_path(save_mix),
+        "report": _optional_path(report),
+    }
+    calibration = calibration_options(calibrate, asked, recipe, destination, imatrix, force)
     importance = None if imatrix is None else load_importance(imatrix)
 
     model = _open_model(source, revision, mtp, tokenizer_pre)
     if importance and mtp == "only":
         importance = for_blocks_of(importance, model)
-    job = quantizing_job(model, recipe, destination, importance)
-    if tensor_type_file:
-        job = replace(job, inputs=[*job.inputs, Path(tensor_type_file)])
-    return run_job(job, executor, force=force, dry_run=dry_run, observer=observer)
+
+    def make_job(recipe: Recipe) -> Job:
+        job = quantizing_job(model, recipe, destination, importance)
+        return replace(job, inputs=[*job.inputs, Path(tensor_type_file)]) if tensor_type_file else job
+
+    if calibration is None:
+        return run_job(make_job(recipe), executor, force=force, dry_run=dry_run, observer=observer)
+    from blockscale.pipeline.calibration.run import CalibratedRun  # it brings SciPy and the runtime
+
+    run = CalibratedRun(model, calibration, executor, thread_count(threads), force, observer or Observer())
+    return run.run(recipe, make_job, destination.path, dry_run)
+
+
+def _optional_path(path: str | Path | None) -> Path | None:
+    return None if path is None else Path(_expand_home(path) or "")
 
 
 def _expand_home(path: str | Path | None) -> str | None:

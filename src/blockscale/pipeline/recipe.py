@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
 
@@ -40,6 +40,7 @@ class Recipe:
     allow_requantize: bool = False
     # Keep to llama-quantize's encoders, and allow the requantizing that it allows unasked.
     as_llama_quantize: bool = False
+    mix: Mapping[str, Format] = field(default_factory=dict)  # what a size target chose in the preset's place
 
     @property
     def search(self) -> bool:

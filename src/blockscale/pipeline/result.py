@@ -22,6 +22,23 @@ class TensorResult:
 
 
 @dataclass(frozen=True)
+class Divergence:
+    """KL divergence from the source, on text that calibration was not fitted to."""
+
+    mean: float
+    error: float  # of the mean
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Calibration:
+    tokens: int
+    kld: Divergence | None  # None if the text was too short to hold any out
+    plain_kld: Divergence | None  # of the same types, without calibration
+    curve: tuple[tuple[int, float], ...] = ()  # for a size target: bytes, and the survey's cost at that size
+
+
+@dataclass(frozen=True)
 class Result:
     files: tuple[Path, ...]
     size: int  # bytes, of all files
@@ -31,6 +48,7 @@ class Result:
     tensors: tuple[TensorResult, ...]
     notes: tuple[str, ...]
     warnings: tuple[str, ...]  # those of the plan come first
+    calibration: Calibration | None = None
 
 
 def summarize(plan: Plan, errors: Mapping[str, float] | None) -> Result:

@@ -84,6 +84,8 @@ def route(
         wanted, reason = _asked_for(kept, role, recipe) or _from_preset(
             kept, role, place, traits, recipe.preset
         )
+        if tensor.name in recipe.mix:
+            wanted, reason = recipe.mix[tensor.name], "size target"
         fitting = _fit(wanted, tensor.columns)
         chosen = replace(
             kept,
@@ -95,6 +97,10 @@ def route(
         _check_requantizing(chosen, recipe)
         planned.append(chosen)
     return planned
+
+
+def is_left_to_preset(tensor: PlannedTensor) -> bool:
+    return tensor.reason.startswith("preset")
 
 
 def idle_overrides(planned: list[PlannedTensor], recipe: Recipe) -> list[str]:

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-from blockscale.errors import BlockscaleError
 from blockscale.files.model import LazyTensor
 from blockscale.files.output import Record, StagedOutput, check_destination
 from blockscale.pipeline.executor import Executor, Threads
@@ -21,15 +20,11 @@ from blockscale.pipeline.plan import PlannedTensor
 from blockscale.pipeline.result import Result, summarize
 from blockscale.pipeline.slabs import Slab, finite_peak, read_values, slab_ranges, write_slab
 from blockscale.pipeline.tensor_scales import Scales
-from blockscale.simd.threads import default_threads
-
-_MOST_THREADS = 1024
+from blockscale.simd.threads import thread_count
 
 
 def local_executor(threads: int | None) -> Executor:
-    if threads is not None and not 1 <= threads <= _MOST_THREADS:
-        raise BlockscaleError(f"cannot use {threads} threads; give a number from 1 to {_MOST_THREADS}")
-    return Threads(threads or default_threads())
+    return Threads(thread_count(threads))
 
 
 def run_job(
@@ -39,6 +34,7 @@ def run_job(
     force: bool = False,
     dry_run: bool = False,
     observer: Observer | None = None,
+    announce: bool = True,
 ) -> Result:
     plan, observer = job.plan, observer or Observer()
     if dry_run:
@@ -46,11 +42,12 @@ def run_job(
         return summarize(plan, None)
     for shard in plan.shards:
         check_destination(shard.path, force=force, inputs=job.inputs)
-    observer.planned(plan)
+    if announce:
+        observer.planned(plan)
 
     files = [(shard.path, shard.size) for shard in plan.shards]
     with StagedOutput(files, fingerprint(job), force=force) as output:
-        scales = _measure_scales(job, executor, observer)
+        scales = measure_scales(job, executor, observer)
         skipped = len(output.records)
         done = sum(step.weights for step in islice(_steps(job), skipped))
         observer.started("Writing", done, sum(tensor.weights for tensor in plan.tensors))
@@ -96,7 +93,7 @@ def _slab(job: Job, step: _Step, scales: Mapping[str, Scales], parts: Sequence[P
     )
 
 
-def _measure_scales(job: Job, executor: Executor, observer: Observer) -> dict[str, Scales]:
+def measure_scales(job: Job, executor: Executor, observer: Observer) -> dict[str, Scales]:
     """A first pass, over the tensors that get a tensor scale."""
     scaled = {tensor.scale: tensor for tensor in job.plan.tensors if tensor.scale}
     if not scaled:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -88,9 +87,8 @@ def _read_verbatim(source: LazyTensor, start: int, stop: int) -> np.ndarray:
 
 
 def _check_blocks(source: LazyTensor, data: np.ndarray, start: int) -> None:
-    with suppress(NotImplementedError):  # a type that nothing decodes can still be copied
-        if len(rows := invalid_rows(data, source.format)):
-            raise _damaged(source, f"{fault_cause(source.format)} in row {start + rows[0]}")
+    if len(rows := invalid_rows(data, source.format)):
+        raise _damaged(source, f"{fault_cause(source.format)} in row {start + rows[0]}")
 
 
 def _damaged(source: LazyTensor, flaw: str) -> BlockscaleError:
@@ -101,6 +99,7 @@ def _encode(slab: Slab, values: np.ndarray) -> tuple[np.ndarray, float, float]:
     fmt, search = slab.tensor.format, slab.tensor.search
     encoded = encode_rows(values, fmt, importance=slab.importance, search=search, divisor=slab.divisor)
     data, sums_hold = encoded.data, math.isfinite(encoded.error + encoded.energy)
+    sums_hold &= encoded.energy > 0  # the squares of tiny weights underflow
     if not sums_hold:
         finite_peak(slab.source, values, slab.start)
 

@@ -24,7 +24,7 @@ def embed_chunks(network: Network, chunks: np.ndarray) -> np.ndarray:
 def run_batches(
     network: Network, record: Recorder, *streams: np.ndarray, watcher: Watcher | None = None
 ) -> Iterator[tuple[tuple[int, slice], np.ndarray]]:
-    """Run `record(graph, *buffers)` over each chunk from an empty state, giving each batch's place and result."""
+    """Run `record(graph, *buffers)` on each chunk from an empty state. Gives batches' places and results."""
     length = streams[0].shape[1]
     states, recorded = States(1, length), {}
     for number in range(len(streams[0])):

@@ -67,7 +67,7 @@ def panel_rounder(fmt: BlockFormat) -> Callable[..., None]:
         rows: int, width: int, weights: Ptr, carried: Ptr, feedback: Ptr, costs: Ptr, errors: Ptr,
         levels: Ptr, parameters: Ptr, losses: Ptr,
     ) -> None:  # fmt: skip
-        """Arrays are [column][row]; `feedback` is the panel's square of M, and `carried` the earlier feedback.
+        """Arrays are [column][row]; `feedback` is the panel's square of M; `carried`, earlier feedback.
 
         `parameters` gets [group][scale, offset, two units][row], and `losses` gains each row's loss.
         """

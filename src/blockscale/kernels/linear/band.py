@@ -120,15 +120,16 @@ def _block_multiplier(fmt: BlockFormat, shape: TileShape) -> Callable[..., None]
         ]
 
     def add_group(sums: Ptr, weights: list[Group], records: Ptr, group: int) -> None:
-        first = group * group_size % 32
+        first, largest = group * group_size % 32, fmt.level_range[1] + fmt.zero_point
         for token in range(tokens):
             record = records + (group * group_size // 32 * tokens + token) * size_of_record
             inputs = [splat(pointer(record + first, I32)[q], I32) for q in range(quads)]
             correction = splat(pointer(record + CORRECTIONS, I32)[first // 16], I32)
             for i, (levels, scale, offset) in enumerate(weights):
-                products = convert(
-                    dot_bytes(correction, levels, inputs, fmt.level_range[1] + fmt.zero_point), F32
-                )
+                whole = dot_bytes(correction, levels[:4], inputs[:4], largest)
+                if quads > 4:  # a chain of eight would wait on itself
+                    whole += dot_bytes(splat(0, I32), levels[4:], inputs[4:], largest)
+                products = convert(whole, F32)
                 total = multiply_add(
                     products, scale * pointer(record + SCALE, F32)[0], sums[token * ROW_TILES + i]
                 )

@@ -1,5 +1,6 @@
 """A model's tensors, loaded when the forward pass first asks for them, and checked then."""
 
+import copy
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -68,6 +69,12 @@ class Weights:
         self.tensors[tensor.name] = tensor
         self._matrices.pop(tensor.name, None)
         self._arrays.pop(tensor.name, None)
+
+    def with_tensor(self, tensor: LazyTensor) -> "Weights":
+        """A second set of weights, with nothing loaded."""
+        other = copy.copy(self)
+        other.tensors, other._matrices, other._arrays = self.tensors | {tensor.name: tensor}, {}, {}
+        return other
 
     def unload(self) -> None:
         self._matrices.clear()

@@ -1,0 +1,1 @@
+"""Calibrated quantization: better codes and a better mix of types, in ordinary files."""

@@ -1,0 +1,73 @@
+"""What calibration achieved: KL divergence from the source on text that it was not fitted to."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from blockscale.files.model import LazyTensor, Model
+from blockscale.formats import FloatFormat
+from blockscale.kernels.codec import encode_rows
+from blockscale.models.architecture import network_for
+from blockscale.models.forward.weights import Weights
+from blockscale.pipeline.calibration.divergence import divergences, final_states
+from blockscale.pipeline.executor import Executor
+from blockscale.pipeline.job import Job
+from blockscale.pipeline.observer import Observer
+from blockscale.pipeline.plan import PlannedTensor
+from blockscale.pipeline.result import Divergence
+from blockscale.pipeline.run import measure_scales
+from blockscale.pipeline.slabs import read_values
+from blockscale.pipeline.tensor_scales import Scales
+
+
+class _PlainlyRounded(LazyTensor):
+    def __init__(self, source: LazyTensor, planned: PlannedTensor, scales: Scales | None) -> None:
+        super().__init__(source.name, source.shape, planned.format)
+        self._source, self._planned, self._scales = source, planned, scales
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Of one matrix."""
+        divisor = (
+            float(self._scales.values[start * self._planned.matrices // self.rows]) if self._scales else 1.0
+        )
+        values = read_values(self._source, start, stop)
+        data = encode_rows(values, self.format, search=self._planned.search, divisor=divisor).data
+        return data.view(self.format.dtype) if isinstance(self.format, FloatFormat) else data
+
+
+def plainly_rounded(job: Job, executor: Executor) -> dict[str, LazyTensor]:
+    """The job's tensors as a run without calibration would write them, encoded as they are read."""
+    scales = measure_scales(job, executor, Observer())
+    rounded = {
+        t.name: _PlainlyRounded(job.sources[t.name], t, scales.get(t.scale or ""))
+        for t in job.plan.tensors
+        if not t.copied
+    }
+    return {**job.sources, **scales, **rounded}
+
+
+def compare(
+    source: Model,
+    variants: list[Mapping[str, LazyTensor]],
+    chunks: np.ndarray,
+    threads: int,
+    observer: Observer,
+) -> list[Divergence | None]:
+    """Over the second half of each chunk, as `blockscale eval` scores it."""
+    observer.started("Checking", 0, len(variants) + 2)
+    runs = []
+    for model in (source, *(replace(source, tensors=list(tensors.values())) for tensors in variants)):
+        network = network_for(model, Weights(model, threads))
+        runs.append(
+            (network, final_states(network, chunks)[:, chunks.shape[1] // 2 :].reshape(-1, network.width))
+        )
+        observer.advanced(1)
+    found = divergences(*runs[0], runs[1:])
+    observer.advanced(1)
+    return [
+        Divergence(float(own.mean()), float(own.std() / np.sqrt(max(len(own) - 1, 1))), len(own))
+        if len(own) and np.isfinite(own).all()
+        else None
+        for own in found
+    ]

@@ -1,0 +1,82 @@
+"""What calibration learns of a matrix's inputs: their second moments, and their bearing on a miss."""
+
+import numpy as np
+
+from blockscale.formats import BF16
+from blockscale.kernels.codec import encode_rows
+from blockscale.ops.matmul import product
+from blockscale.pipeline.calibration.knobs import K
+
+_LARGEST_ENERGY = 1e30
+
+
+def token_weights(x: np.ndarray) -> np.ndarray:
+    """A few tokens have activations hundreds of times the rest, and must not decide alone.
+
+    A token that has overflowed gets 0.
+    """
+    with np.errstate(all="ignore"):
+        energy = np.einsum("ij,ij->i", x, x)
+        usable = energy < _LARGEST_ENERGY
+        usual = np.median(energy[usable]) * K("CLIP", 1) if usable.any() else 0
+        return np.where(usable, np.where(energy > usual, (usual / energy) ** K("POW", 1), 1), 0).astype(
+            np.float32
+        )
+
+
+def _weighted(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """As bf16, which multiplies twice as fast on some CPUs, and errs far less than any rounding of weights."""
+    if not weights.all():
+        x = np.where(weights[:, None] > 0, x, 0)
+    return encode_rows(x * np.sqrt(weights)[:, None], BF16).data.view(BF16.dtype)
+
+
+class Energies:
+    """The weighted mean square of each column."""
+
+    def __init__(self, columns: int) -> None:
+        self.sums = np.zeros(columns)
+        self.tokens = 0
+
+    def add(self, x: np.ndarray) -> None:
+        weights = token_weights(x)
+        usable = x if weights.all() else np.where(weights[:, None] > 0, x, 0)
+        self.sums += np.einsum("i,ij,ij->j", weights, usable, usable)
+        self.tokens += np.count_nonzero(weights)
+
+
+class Moments:
+    """XᵀX and, if misses are given, XᵀR, with tokens weighted."""
+
+    TOKENS_PER_PRODUCT = 2048
+
+    def __init__(self, columns: int, threads: int) -> None:
+        self.tokens = self.overflowed = 0
+        self._columns, self._threads = columns, threads
+        self._sums: list[np.ndarray] = []
+        self._waiting: list[list[np.ndarray]] = []
+
+    def add(self, x: np.ndarray, miss: np.ndarray | None = None) -> None:
+        weights = token_weights(x)
+        if miss is not None:
+            with np.errstate(all="ignore"):
+                weights[~(np.einsum("ij,ij->i", miss, miss) < _LARGEST_ENERGY)] = 0
+        self._waiting.append([_weighted(part, weights) for part in (x, miss) if part is not None])
+        self.tokens += np.count_nonzero(weights)
+        self.overflowed += len(x) - np.count_nonzero(weights)
+        if sum(len(parts[0]) for parts in self._waiting) >= self.TOKENS_PER_PRODUCT:
+            self._multiply()
+
+    def totals(self) -> tuple[np.ndarray, np.ndarray | None]:
+        self._multiply()
+        sums = self._sums or [np.zeros((self._columns, self._columns), np.float32)]
+        return sums[0], sums[1] if len(sums) > 1 else None
+
+    def _multiply(self) -> None:
+        parts, self._waiting = [np.concatenate(batches) for batches in zip(*self._waiting, strict=True)], []
+        for number, part in enumerate(parts):
+            term = product(parts[0].T, part, self._threads)
+            if number < len(self._sums):
+                self._sums[number] += term
+            else:
+                self._sums.append(term)

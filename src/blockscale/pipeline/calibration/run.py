@@ -1,0 +1,178 @@
+"""A calibrated run from start to end: text, survey, plan, fit, evidence, output."""
+
+import hashlib
+import shutil
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from threadpoolctl import threadpool_limits
+
+from blockscale.errors import BlockscaleError
+from blockscale.files.checkpoint_text import some_of
+from blockscale.files.model import Model
+from blockscale.files.output import check_destination, write_whole
+from blockscale.models.architecture import UnknownArchitectureError, network_for
+from blockscale.models.forward.network import Network
+from blockscale.models.forward.weights import Weights
+from blockscale.pipeline.calibration.estimate import describe, estimate
+from blockscale.pipeline.calibration.evidence import compare, plainly_rounded
+from blockscale.pipeline.calibration.kept import Statistics, read_statistics, statistics_key
+from blockscale.pipeline.calibration.options import Options
+from blockscale.pipeline.calibration.sequential import Fitted, Fitter
+from blockscale.pipeline.calibration.sizing import Sizing, mix_as_overrides
+from blockscale.pipeline.calibration.store import Store, opened_store, store_folder
+from blockscale.pipeline.calibration.survey import Survey
+from blockscale.pipeline.calibration.text import calibration_chunks
+from blockscale.pipeline.executor import Executor
+from blockscale.pipeline.fingerprint import fingerprint
+from blockscale.pipeline.job import Job
+from blockscale.pipeline.observer import Observer
+from blockscale.pipeline.recipe import Recipe
+from blockscale.pipeline.result import Calibration, Result, summarize
+from blockscale.pipeline.run import run_job
+from blockscale.runtime.engine import checked_tokens
+
+_CHUNK_LENGTH = 512
+_WIDE = 4096  # from here on, factorising a Hessian is worth LAPACK's own threads
+
+
+class CalibratedRun:
+    def __init__(
+        self,
+        model: Model,
+        options: Options,
+        executor: Executor,
+        threads: int,
+        force: bool,
+        observer: Observer,
+    ) -> None:
+        self.model, self.options, self.executor = model, options, executor
+        self.threads, self.force, self.observer = threads, force, observer
+        self.warnings: list[str] = []
+
+    def run(self, recipe: Recipe, make_job: Callable[[Recipe], Job], output: Path, dry_run: bool) -> Result:
+        options, network = self.options, self._network(self.model)
+        sizing = Sizing(recipe, make_job, options) if options.has_target else None
+        job = sizing.job({}) if sizing else make_job(recipe)
+        if not dry_run:
+            self._check_room(job)
+        key = statistics_key(self.model, options)
+        kept = options.statistics and options.statistics.exists() and read_statistics(options.statistics, key)
+        needs = estimate(
+            network, options.tokens, not (options.text or kept), bool(sizing and not (kept and kept.costs))
+        )
+        self.observer.noted(describe(*needs))
+        if dry_run and not sizing:
+            return run_job(job, self.executor, dry_run=True, observer=self.observer)
+
+        asked = key, options.target_size, options.target_bpw, [fmt.name for fmt in options.types]
+        identity = hashlib.sha256(fingerprint(job) + repr(asked).encode()).digest()
+        widest = max(tensor.columns for tensor in self.model.tensors)
+        # LAPACK's threads spin after each call, and would take the CPUs from the kernels.
+        with (
+            opened_store(output, identity) as store,
+            threadpool_limits(self.threads if widest > _WIDE else 1, "blas"),
+        ):
+            self.observer.working_in(store.folder)
+            statistics = self._statistics(network, key, kept or None, store)
+            job = sizing.job(statistics.costs) if sizing else job
+            self.observer.planned(job.plan)
+            if options.save_mix:
+                write_whole(options.save_mix, mix_as_overrides(job.plan.tensors).encode())
+            if dry_run:
+                return self._with_warnings(summarize(job.plan, None))
+            result = self._fit_and_write(job, statistics, store)
+        if sizing and result.calibration:
+            result = replace(
+                result,
+                calibration=replace(result.calibration, curve=sizing.curve(statistics.costs, job.plan)),
+            )
+        return self._with_warnings(result)
+
+    def _network(self, model: Model) -> Network:
+        try:
+            return network_for(model, Weights(model, self.threads))
+        except UnknownArchitectureError as error:
+            cause = str(error).partition("; ")[0]
+            raise BlockscaleError(
+                f"{cause}, which calibration needs; use --imatrix with a file from llama-imatrix"
+            ) from None
+
+    def _check_room(self, job: Job) -> None:
+        for shard in job.plan.shards:
+            check_destination(shard.path, force=self.force, inputs=job.inputs)
+        path = job.plan.shards[0].path
+        stored = sum(file.stat().st_size for file in store_folder(path).glob("*"))
+        needed, free = 2 * job.plan.size - stored, shutil.disk_usage(path.parent).free
+        if needed > free:
+            raise BlockscaleError(
+                f"cannot write {path}: calibration needs {needed / 1e9:.2f} GB, twice the output, and "
+                f"{free / 1e9:.2f} GB are free; make room, or choose another disk"
+            )
+
+    def _statistics(self, network: Network, key: str, kept: Statistics | None, store: Store) -> Statistics:
+        options, own = self.options, store.path("statistics")
+        found = read_statistics(own, key) if own.exists() else kept
+
+        def keep(statistics: Statistics) -> None:
+            for path in filter(None, (own, options.statistics)):
+                write_whole(path, statistics.to_bytes())
+
+        if found is None:
+            length = min(_CHUNK_LENGTH, network.context_length, options.tokens)
+            found = Statistics(
+                key,
+                *calibration_chunks(
+                    self.model, options, length, self.threads, self.observer, self.warnings.append
+                ),
+            )
+        for chunks in (found.chunks, found.held_out):
+            checked_tokens(chunks, network)
+        keep(found)
+        if options.has_target and not {fmt.name for fmt in options.types} <= set(found.surveyed):
+            found.costs = Survey(network, options.types, self.executor, self.observer).measure(found.chunks)
+            found.surveyed = [fmt.name for fmt in options.types]
+            keep(found)
+        network.weights.unload()
+        return found
+
+    def _fit_and_write(self, job: Job, statistics: Statistics, store: Store) -> Result:
+        planned = {tensor.name: tensor for tensor in job.plan.tensors}
+        network = self._network(replace(self.model, tensors=list(job.sources.values())))
+        fitted = Fitter(network, planned, store, self.executor, self.observer).fit(statistics.chunks)
+        self._warn_of_fallbacks(fitted)
+        ready = [
+            replace(t, source=t.format, scale=None) if t.name in fitted.tensors else t
+            for t in job.plan.tensors
+        ]
+        writing = Job(
+            replace(job.plan, tensors=tuple(ready)),
+            {**job.sources, **fitted.tensors},
+            [*job.inputs, store.mark],
+        )
+
+        calibrated = plain = None
+        if len(statistics.held_out):
+            variants = [plainly_rounded(writing, self.executor), plainly_rounded(job, self.executor)]
+            calibrated, plain = compare(
+                self.model, variants, statistics.held_out, self.threads, self.observer
+            )
+        written = run_job(writing, self.executor, force=self.force, observer=self.observer, announce=False)
+        errors = {tensor.name: tensor.error or 0.0 for tensor in written.tensors} | fitted.errors
+        return replace(
+            summarize(job.plan, errors), calibration=Calibration(statistics.chunks.size, calibrated, plain)
+        )
+
+    def _warn_of_fallbacks(self, fitted: Fitted) -> None:
+        if fitted.unreached:
+            self.warnings.append(
+                f"no token reached these, which are rounded plainly; more text may: {some_of(fitted.unreached)}"
+            )
+        if fitted.overflowed:
+            self.warnings.append(
+                f"activations overflowed, and those tokens were left out, for {some_of(fitted.overflowed)}"
+            )
+
+    def _with_warnings(self, result: Result) -> Result:
+        return replace(result, warnings=(*result.warnings, *self.warnings))

@@ -1,0 +1,102 @@
+"""A size target: from the survey's costs to a plan that is never over it."""
+
+import math
+import re
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from blockscale.errors import BlockscaleError
+from blockscale.formats import Q4_0_ROCMFP4, Q4_0_ROCMFP4_FAST, FloatFormat, Format
+from blockscale.pipeline.calibration.budget import Choice, Menus, best_mix, smallest_mix, upgrades
+from blockscale.pipeline.calibration.options import Options
+from blockscale.pipeline.calibration.survey import PROBE, Costs
+from blockscale.pipeline.job import Job
+from blockscale.pipeline.plan import Plan, PlannedTensor
+from blockscale.pipeline.recipe import Recipe
+from blockscale.pipeline.routing import is_left_to_preset
+
+# The forks' GPU kernels are tuned for these, so they win where the costs are about equal.
+_PREFERRED, _PREFERENCE = (Q4_0_ROCMFP4, Q4_0_ROCMFP4_FAST), 0.97
+_CURVE_POINTS = 60
+
+
+class Sizing:
+    def __init__(self, recipe: Recipe, make_job: Callable[[Recipe], Job], options: Options) -> None:
+        """Refuses an impossible target at once, before anything is measured."""
+        self._recipe, self._make_job, self._options = recipe, make_job, options
+        plan = make_job(replace(recipe, allow_requantize=True)).plan
+        self._weights = sum(tensor.weights for tensor in plan.tensors)
+        self._free = [t for t in plan.tensors if is_left_to_preset(t) and self._fitting(t)]
+        self._limit = options.target_size or int((options.target_bpw or 0) * self._weights / 8)
+        menus = self._menus({})
+        self._fixed = self._size(self._job(smallest_mix(menus)).plan) - sum(
+            c.size for c in smallest_mix(menus).values()
+        )
+        smallest = self._fixed + sum(choice.size for choice in smallest_mix(menus).values())
+        if smallest > self._limit:
+            least = (
+                f"{smallest:,} bytes"
+                if options.target_size
+                else f"{math.ceil(8000 * smallest / self._weights) / 1000} bits per weight"
+            )
+            raise BlockscaleError(
+                f"the target cannot be met: with these types and overrides, the smallest file has {least}; "
+                "raise the target, or allow smaller --types"
+            )
+
+    def job(self, costs: Costs) -> Job:
+        """Padding and tensor scales are only known from a real plan, so the room is corrected until that fits."""
+        menus, room = self._menus(costs), self._limit - self._fixed
+        while (excess := self._size((job := self._job(best_mix(menus, room))).plan) - self._limit) > 0:
+            room -= excess
+        if self._size(job.plan) < 0.99 * self._limit:
+            note = f"the file is {1 - self._size(job.plan) / self._limit:.1%} under the target: no better mix of these types fits"
+            job = replace(job, plan=replace(job.plan, notes=(*job.plan.notes, note)))
+        return job
+
+    def curve(self, costs: Costs, plan: Plan) -> tuple[tuple[int, float], ...]:
+        """File sizes, and the summed cost of the best mix at each."""
+        overhead = self._fixed + plan.size - self._size(plan)
+        points = [
+            (
+                overhead + sum(choice.size for choice in mix.values()),
+                sum(choice.cost for choice in mix.values()),
+            )
+            for mix in upgrades(self._menus(costs), math.inf)
+        ]
+        return tuple(points[:: max(1, len(points) // _CURVE_POINTS)])
+
+    def _size(self, plan: Plan) -> int:
+        """Bits per weight count the tensors alone, as in the summary."""
+        return plan.size if self._options.target_size else sum(tensor.nbytes for tensor in plan.tensors)
+
+    def _job(self, mix: Mapping[str, Choice]) -> Job:
+        return self._make_job(
+            replace(self._recipe, mix={name: choice.format for name, choice in mix.items()})
+        )
+
+    def _fitting(self, tensor: PlannedTensor) -> list[Format]:
+        return [fmt for fmt in self._options.types if tensor.columns % fmt.block_size == 0]
+
+    def _menus(self, costs: Costs) -> Menus:
+        """A tensor that the survey does not reach, such as the MTP head's, is given a typical cost."""
+        per_weight = [costs[t.name][PROBE.name] / t.weights for t in self._free if t.name in costs]
+        typical = statistics.median(per_weight or [1.0])
+
+        def choice(tensor: PlannedTensor, fmt: Format) -> Choice:
+            guess = typical * tensor.weights * 4.0 ** (PROBE.bits_per_weight - fmt.bits_per_weight)
+            cost = 0.0 if isinstance(fmt, FloatFormat) else costs.get(tensor.name, {}).get(fmt.name, guess)
+            return Choice(
+                tensor.rows * fmt.row_bytes(tensor.columns),
+                cost * (_PREFERENCE if fmt in _PREFERRED else 1),
+                fmt,
+            )
+
+        return {tensor.name: [choice(tensor, fmt) for fmt in self._fitting(tensor)] for tensor in self._free}
+
+
+def mix_as_overrides(tensors: Sequence[PlannedTensor]) -> str:
+    """The lines of a --tensor-type-file."""
+    chosen = (tensor for tensor in tensors if tensor.reason != "never quantized" and len(tensor.shape) > 1)
+    return "".join(f"^{re.escape(tensor.name)}$={tensor.format.name}\n" for tensor in chosen)

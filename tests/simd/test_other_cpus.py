@@ -1,0 +1,52 @@
+"""Paths that this CPU cannot run must still compile, and need nothing of a runtime library."""
+
+from functools import partial
+
+import pytest
+
+from blockscale import formats
+from blockscale.kernels.codecs.decode import decoder
+from blockscale.kernels.codecs.encode import encoder
+from blockscale.kernels.layers.attention import attention
+from blockscale.kernels.linear.layout import TileShape
+from blockscale.kernels.linear.product import product
+from blockscale.kernels.matmul.kernel import multiplication
+from blockscale.kernels.matmul.problem import Operand, Types
+from blockscale.kernels.reduce.kernel import row_reduction
+from blockscale.simd.compiler import optimized_module
+from blockscale.simd.dispatch import helper
+from blockscale.simd.isa import isas_with, target_machine
+
+ARM = isas_with("aarch64-unknown-linux-gnu", {"neon", "dotprod"})
+HALVES = Types(Operand("bfloat16", False), Operand("float16", True), "float16")
+MATVEC = partial(product, formats.Q4_0_ROCMFP4, TileShape(1, False), "float32", False)
+
+
+def assembly(build, isa):
+    return target_machine(isa).emit_assembly(optimized_module(build, isa)[1])
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        partial(encoder, formats.Q4_0_ROCMFP4, True, False),
+        partial(encoder, formats.Q5_K, False, False),
+        partial(decoder, formats.Q6_0_ROCMFPX),
+        partial(multiplication, HALVES, (6, 8), (False, False), ()),
+        partial(row_reduction, "log_softmax", "bfloat16"),
+        partial(attention, 64, 3),
+        MATVEC,
+    ],
+    ids=lambda build: build.func.__name__,
+)
+def test_the_portable_path_compiles_for_arm(build):
+    code = assembly(build, ARM["portable"])
+    assert ".4s" in code
+    assert "bl\t__" not in code
+
+
+def test_neon_uses_its_table_lookup_and_dot_product():
+    code = assembly(MATVEC, ARM["neon"])
+    assert "tbl\t" in code
+    assert "sdot\t" in code
+    assert "isb" in assembly(helper, ARM["portable"])
