@@ -6,33 +6,35 @@ from dataclasses import replace
 import numpy as np
 
 from blockscale.files.model import LazyTensor, Model
-from blockscale.formats import FloatFormat
+from blockscale.formats import FloatFormat, Format
 from blockscale.kernels.codec import encode_rows
 from blockscale.models.architecture import network_for
 from blockscale.models.forward.weights import Weights
 from blockscale.pipeline.calibration.divergence import divergences, final_states
+from blockscale.pipeline.calibration.tensors import matrices_of
 from blockscale.pipeline.executor import Executor
 from blockscale.pipeline.job import Job
 from blockscale.pipeline.observer import Observer
-from blockscale.pipeline.plan import PlannedTensor
 from blockscale.pipeline.result import Divergence
 from blockscale.pipeline.run import measure_scales
 from blockscale.pipeline.slabs import read_values
 from blockscale.pipeline.tensor_scales import Scales
 
 
-class _PlainlyRounded(LazyTensor):
-    def __init__(self, source: LazyTensor, planned: PlannedTensor, scales: Scales | None) -> None:
-        super().__init__(source.name, source.shape, planned.format)
-        self._source, self._planned, self._scales = source, planned, scales
+class PlainlyRounded(LazyTensor):
+    """Encoded as it is read."""
+
+    def __init__(
+        self, source: LazyTensor, format: Format, search: bool = False, scales: Scales | None = None
+    ) -> None:
+        super().__init__(source.name, source.shape, format)
+        self._source, self._search, self._scales = source, search, scales
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Of one matrix."""
-        divisor = (
-            float(self._scales.values[start * self._planned.matrices // self.rows]) if self._scales else 1.0
-        )
+        divisor = float(self._scales.values[start * matrices_of(self) // self.rows]) if self._scales else 1.0
         values = read_values(self._source, start, stop)
-        data = encode_rows(values, self.format, search=self._planned.search, divisor=divisor).data
+        data = encode_rows(values, self.format, search=self._search, divisor=divisor).data
         return data.view(self.format.dtype) if isinstance(self.format, FloatFormat) else data
 
 
@@ -40,7 +42,7 @@ def plainly_rounded(job: Job, executor: Executor) -> dict[str, LazyTensor]:
     """The job's tensors as a run without calibration would write them, encoded as they are read."""
     scales = measure_scales(job, executor, Observer())
     rounded = {
-        t.name: _PlainlyRounded(job.sources[t.name], t, scales.get(t.scale or ""))
+        t.name: PlainlyRounded(job.sources[t.name], t.format, t.search, scales.get(t.scale or ""))
         for t in job.plan.tensors
         if not t.copied
     }
