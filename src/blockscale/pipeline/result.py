@@ -1,7 +1,7 @@
 """What a run reports."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from blockscale.pipeline.plan import Plan, PlannedTensor
@@ -48,7 +48,7 @@ class Result:
     tensors: tuple[TensorResult, ...]
     notes: tuple[str, ...]
     warnings: tuple[str, ...]  # those of the plan come first
-    calibration: Calibration | None = None
+    calibration: Calibration | None = field(default=None, kw_only=True)
 
 
 def summarize(plan: Plan, errors: Mapping[str, float] | None) -> Result:
