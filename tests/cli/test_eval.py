@@ -7,11 +7,11 @@ from peers import run_llama
 from quantizing import exit_code
 from safetensors.torch import load_file
 from tiny_ggufs import save_text, save_tiny_gguf
-from tiny_models import edit_weights
+from tiny_models import edit_json, edit_weights
 from tiny_tokenizers import byte_level_tokenizer
 
 from blockscale import quantize_model
-from blockscale.runtime import evaluation
+from blockscale.runtime import comparison, evaluation
 from blockscale.runtime.language_model import load
 
 
@@ -29,10 +29,13 @@ def evaluated(capsys, *args):
 
 
 def llama_perplexity(*args):
-    result = run_llama("llama-perplexity", "-f", "text", "-c", 64, "-b", 64, "-t", 1, *args)
+    for _ in range(5):  # on a busy machine it can exit before its logging thread has written the last lines
+        result = run_llama("llama-perplexity", "-f", "text", "-c", 64, "-b", 64, "-t", 1, *args)
+        output = result.stdout + result.stderr
+        if re.search("Final estimate|Same top p:", output):
+            break
     return lambda label: [
-        float(n)
-        for n in re.search(rf"{label}\s*([\d.]+)(?:\D+([\d.]+))?", result.stdout + result.stderr).groups("0")
+        float(n) for n in re.search(rf"{label}\s*([\d.]+)(?:\D+([\d.]+))?", output).groups("0")
     ]
 
 
@@ -100,3 +103,24 @@ def test_another_tokenizer_is_refused(capsys):
     byte_level_tokenizer(size=280).save("source/tokenizer.json")
     assert exit_code("eval", "source", "--base", "model.gguf", "--text", "text", "-c", 64) == 1
     assert "tokenize the text differently" in capsys.readouterr().err
+
+
+def test_the_revision_is_for_the_hub_model_alone(monkeypatch, capsys):
+    opened, open_model = {}, comparison.open_model
+    assert exit_code("eval", "q4.gguf", "--revision", "v2", "--text", "text") == 1
+    assert "no revisions" in capsys.readouterr().err
+
+    def from_a_mock_hub(source, revision):
+        opened[source] = revision
+        return open_model("source" if source == "org/repo" else source)
+
+    monkeypatch.setattr(comparison, "open_model", from_a_mock_hub)
+    evaluated(capsys, "q4.gguf", "--base", "org/repo", "--revision", "v2", "--chunks", 1)
+    assert opened == {"org/repo": "v2", "q4.gguf": None}
+
+
+@pytest.mark.parametrize("command", ["eval", "imatrix"])
+def test_a_checkpoint_that_runs_unlike_its_original_is_announced(command, tmp_path, capsys):
+    edit_json(tmp_path / "source" / "config.json", sliding_window=16)
+    assert exit_code(command, "source", "--text", "text", "-c", 64, "--chunks", 1) == 0
+    assert "results differ beyond 16 tokens" in capsys.readouterr().err

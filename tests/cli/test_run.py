@@ -2,12 +2,14 @@
 
 import io
 import json
+import subprocess
 import sys
 
 import pytest
 from quantizing import exit_code
 from tiny_ggufs import save_tiny_gguf
 
+from blockscale import quantize_model
 from blockscale.cli.streaming import show
 from blockscale.runtime.language_model import load
 
@@ -52,6 +54,21 @@ def test_chat_keeps_and_clears_its_history(path, monkeypatch, capsys):
     assert capsys.readouterr().out == "".join(f"{reply}\n" for reply in (*replies, replies[0]))
 
 
+def test_ctrl_c_discards_a_half_typed_message(path, monkeypatch, capsys):
+    typed = iter(["half\\", None, "one", "/exit"])
+
+    def read(_prompt):
+        if (line := next(typed)) is None:
+            raise KeyboardInterrupt
+        return line
+
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
+    monkeypatch.setattr("builtins.input", read)
+    expected = load(path).chat([{"role": "user", "content": "one"}], max_tokens=6, temperature=0).text
+    assert exit_code("chat", path, "-n", 6, "--temperature", 0) == 0
+    assert capsys.readouterr().out == expected + "\n"
+
+
 def test_a_terminal_gets_no_control_characters(monkeypatch, capsys):
     class Reply(list):
         stop_reason = "end"
@@ -79,3 +96,28 @@ def test_bench_reports_both_rates(path, capsys):
     assert exit_code("bench", path, "-p", 8, "-n", 2, "-r", 1, "--threads", 1, "--json") == 0
     result = json.loads(capsys.readouterr().out)
     assert result["prefill_tps"] > 0 and result["decode_tps"] > 0 and result["threads"] == 1
+
+
+def test_a_quantized_file_runs_without_the_slow_imports(path, tmp_path):
+    quantize_model(path, tmp_path / "q.gguf", preset="Q4_0_ROCMFP4")
+    load(tmp_path / "q.gguf").logits("x")  # fills the compile cache
+    code = "import sys, blockscale.cli\ntry: blockscale.cli.main()\nfinally: print(*sys.modules)"
+    command = [sys.executable, "-c", code, "run", tmp_path / "q.gguf", "-p", "x", "-n", "1"]
+    loaded = set(subprocess.check_output(command, text=True).split())
+    assert "blockscale.runtime.engine" in loaded
+    assert not loaded & {"ml_dtypes", "gguf", "huggingface_hub", "torch"}
+
+
+def test_parse_special_puts_no_end_token_after_the_prompt(tmp_path, capsys):
+    save_tiny_gguf("llama", tmp_path, add_eos_token=True)
+    model = load(tmp_path / "model.gguf")
+    *prompt, end = model.tokenize("a<|endoftext|>b", special=True)
+    assert prompt[1] == end
+    args = "-p", "a<|endoftext|>b", "--parse-special", "-n", 8, "--temperature", 0
+    assert exit_code("run", tmp_path / "model.gguf", *args) == 0
+    assert capsys.readouterr().out == model.generate(prompt, max_tokens=8, temperature=0).text + "\n"
+
+
+def test_a_context_beyond_the_trained_length_is_announced(path, capsys):
+    assert exit_code("run", path, "-p", "x", "-n", 1, "-c", 100_000) == 0
+    assert "was trained on" in capsys.readouterr().err

@@ -93,11 +93,15 @@ def test_a_quantized_file_runs_as_its_decoded_weights_do(name, preset, tmp_path)
     else:
         blockscale.quantize_model(tmp_path, quantized, preset)
     blockscale.quantize_model(quantized, decoded, "F32", allow_requantize=True, force=True)
-    logits, expected = (logits_of(load_engine(path), TOKENS) for path in (quantized, decoded))
+    # Several texts, since one flipped expert spoils the rest of its text. From 32 tokens on, llama.cpp
+    # with BLAS would multiply in float32.
+    texts = np.reshape(LONG[:120], (5, 24)).tolist()
+    engines = map(load_engine, (quantized, decoded))
+    logits, expected = (np.array([logits_of(engine, text) for text in texts]) for engine in engines)
     # The yardstick is what 8-bit activations cost llama.cpp on the same model.
     blockscale.quantize_model(tmp_path, quantized, "Q8_0", force=True)
     blockscale.quantize_model(quantized, decoded, "F32", allow_requantize=True, force=True)
-    noise = np.median(np.abs(llama_logits(quantized, TOKENS) - llama_logits(decoded, TOKENS)))
+    noise = np.median([np.abs(llama_logits(quantized, text) - llama_logits(decoded, text)) for text in texts])
     assert np.median(np.abs(logits - expected)) < 2 * noise
 
 

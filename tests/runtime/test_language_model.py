@@ -86,7 +86,7 @@ def test_the_context_is_a_limit(saved):
         model.generate([5] * 9)
 
 
-@pytest.mark.parametrize("tokens", [[-1], [512], [1.5], [[1]]])
+@pytest.mark.parametrize("tokens", [[-1], [512], [1.5], [[1]], [[1], [1, 2]]])
 def test_bad_ids(model, tokens):
     with pytest.raises(BlockscaleError, match="token ids must be"):
         model.detokenize(tokens)

@@ -152,3 +152,11 @@ def test_unusable_metadata_is_named(key, value, message, byte_level):
     model.metadata |= {f"tokenizer.ggml.{key}": value} if value else {}
     with pytest.raises(BlockscaleError, match=f"tiny.*{message}"):
         Tokenizer(model)
+
+
+@pytest.mark.parametrize("control", [False, True])
+def test_an_html_tag_does_not_end_the_turn(control, tmp_path):
+    original = byte_level_tokenizer(size=540)
+    (original.add_special_tokens if control else original.add_tokens)(["</s>"])
+    original.save(str(tmp_path / "tokenizer.json"))
+    assert (original.token_to_id("</s>") in Tokenizer(converted(tmp_path)).stop_tokens) == control

@@ -66,6 +66,12 @@ def _messages(interactive: bool) -> Iterator[str]:
             )
         except UnicodeDecodeError:
             raise BlockscaleError(f"the input is not {sys.stdin.encoding} text; convert it first") from None
+        except KeyboardInterrupt:
+            if not interactive:
+                raise
+            say(err=True)
+            lines = []
+            continue
         except EOFError:
             break
         lines.append(line.removesuffix("\\"))

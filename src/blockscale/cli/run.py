@@ -27,7 +27,4 @@ def command(source: str, prompt: str | None, file: Path | None, parse_special: b
         raise click.UsageError("give the prompt with either -p TEXT or -f FILE")
     text = "".join(text_blocks(file, warn)) if file else prompt or ""
     model, options = load_model(source, **options)
-    show(
-        model.generate(model.tokenize(text, special=True) if parse_special else text, **options),
-        model.context,
-    )
+    show(model.generate(text, special=parse_special, **options), model.context)

@@ -8,7 +8,6 @@ from pathlib import Path, PurePosixPath
 from blockscale.errors import BlockscaleError
 from blockscale.files.checkpoint_text import read_json, some_of
 from blockscale.files.lazy_array import LazyArray
-from blockscale.files.safetensors_reader import read_safetensors
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
@@ -41,6 +40,8 @@ class Checkpoint:
 
 
 def open_checkpoint(folder: Path) -> Checkpoint:
+    from blockscale.files.safetensors_reader import read_safetensors  # its ml_dtypes is slow to import
+
     names = list_folder(folder)
     weight_map = read_index(folder / INDEX) if INDEX in names else {}
     shards = weight_files(str(folder), names, weight_map)

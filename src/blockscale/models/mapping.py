@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass
 
 from blockscale.errors import BlockscaleError
-from blockscale.files.checkpoint_quantized import PLAIN_FLOATS
 from blockscale.files.lazy_array import LazyArray, Stacked, Window
 from blockscale.models.steps import Step
 
@@ -33,6 +32,8 @@ class Weights:
         return unwrapped(name) in self.stored_names
 
     def take(self, name: str, shape: tuple[int, ...]) -> LazyArray:
+        from blockscale.files.checkpoint_quantized import PLAIN_FLOATS  # its ml_dtypes is slow to import
+
         if name not in self:
             raise BlockscaleError(
                 f"{self.source}: the tensor {name} is missing; check that the download is complete "

@@ -1,6 +1,7 @@
 """Models evaluated on one text file, as rows of figures."""
 
 import math
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -33,9 +34,10 @@ def compare_models(
     reporter: Reporter,
 ) -> tuple[list[Row], Row | None]:
     """A row for each source, and the base's. The text is checked before any weights are read."""
-    models = {
-        source: open_model(source, revision) for source in dict.fromkeys([*filter(None, [base]), *sources])
-    }
+    models = _opened([*filter(None, [base]), *sources], revision)
+    for source, model in models.items():
+        for note in model.notes:
+            reporter.warn(f"{source}: {note}")
     tokens = _shared_chunks(models, text, context, chunks, reporter.warn)
     engines = {source: Engine(model, threads, reporter.stage("loading")) for source, model in models.items()}
     for source, engine in engines.items():
@@ -54,6 +56,15 @@ def compare_models(
         _row(source, models[source], score) | shared for source, score in zip(sources, scores, strict=True)
     ]
     return rows, _row(base, models[base], base_score) if base and base_score else None
+
+
+def _opened(sources: list[str], revision: str | None) -> dict[str, Model]:
+    """The revision is for the hub models among them. If there are none, it is refused."""
+    remote = {source for source in sources if not os.path.exists(os.path.expanduser(source))}  # noqa: PTH110, PTH111
+    return {
+        source: open_model(source, revision if source in remote or not remote else None)
+        for source in dict.fromkeys(sources)
+    }
 
 
 def _shared_chunks(

@@ -41,7 +41,11 @@ class LanguageModel:
 
     def __init__(self, engine: Engine, context: int | None = None) -> None:
         self.context = context or min(engine.context_length, _DEFAULT_CONTEXT)
-        self.notes = engine.model.notes
+        self.notes = list(engine.model.notes)
+        if self.context > engine.context_length:
+            self.notes.append(
+                f"the model was trained on {engine.context_length:,} tokens, and gets worse beyond"
+            )
         self._engine = engine
         self._tokenizer = Tokenizer(engine.model)
         # The last generation's cache and the tokens in it. A running generation has taken it out.
@@ -49,9 +53,10 @@ class LanguageModel:
 
     def tokenize(self, text: str, *, special: bool = False) -> list[int]:
         """With BOS and EOS if the model asks for them. `special` recognises control tokens in the text."""
-        ids = self._tokenizer.encode(text, special=special)
-        prefix = [] if ids[:1] == self._tokenizer.prefix else self._tokenizer.prefix
-        return prefix + ids + self._tokenizer.suffix
+        return (
+            self._tokenizer.with_prefix(self._tokenizer.encode(text, special=special))
+            + self._tokenizer.suffix
+        )
 
     def detokenize(self, tokens: Sequence[int] | np.ndarray) -> str:
         """Control tokens give no text."""
@@ -67,12 +72,14 @@ class LanguageModel:
         self,
         prompt: Prompt,
         *,
+        special: bool = False,
         max_tokens: int | None = None,
         stop: str | Sequence[str] = (),
         **sampling: Any,
     ) -> Generation:
-        """Continue text or token ids."""
-        return self._generation(self._prompt_tokens(prompt), False, max_tokens, stop, Sampling(**sampling))
+        """Continue text or token ids. `special` recognises control tokens in the text."""
+        tokens = self._prompt_tokens(prompt, special)
+        return self._generation(tokens, False, max_tokens, stop, Sampling(**sampling))
 
     def chat(
         self,
@@ -120,15 +127,16 @@ class LanguageModel:
         return results
 
     def _checked(self, tokens: Sequence[int] | np.ndarray) -> list[int]:
-        if np.ndim(tokens) != 1:
+        if np.asarray(tokens, object).ndim != 1 or any(map(np.ndim, tokens)):
             raise BlockscaleError("token ids must be a flat list of whole numbers")
         return checked_tokens(tokens, self._engine.network).tolist()
 
-    def _prompt_tokens(self, prompt: Prompt) -> list[int]:
+    def _prompt_tokens(self, prompt: Prompt, special: bool = False) -> list[int]:
         tokenizer = self._tokenizer
-        tokens = (
-            tokenizer.prefix + tokenizer.encode(prompt) if isinstance(prompt, str) else self._checked(prompt)
-        )
+        if isinstance(prompt, str):
+            tokens = tokenizer.with_prefix(tokenizer.encode(prompt, special=special))
+        else:
+            tokens = self._checked(prompt)
         if len(tokens) > self.context:
             raise BlockscaleError(
                 f"the prompt has {len(tokens):,} tokens, and the context holds {self.context:,}; "

@@ -52,7 +52,7 @@ class ChatTemplate:
         }
         text = self._render(variables, 2 * len(said) + _LONGEST_ADDITION)
         ids = tokenizer.encode(text, special=True, stand_ins={ord(new): old for old, new in hidden.items()})
-        return ids if ids[:1] == tokenizer.prefix else tokenizer.prefix + ids
+        return tokenizer.with_prefix(ids)
 
     def _hide(self, text: str, hidden: Mapping[str, str]) -> str:
         control = self._tokenizer.control

@@ -14,7 +14,7 @@ from blockscale.tokenizer.vocabulary import TokenType
 
 _END_OF_TURN = (
     "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>",
-    "<end_of_turn>", "<eos>", "</s>", "<EOT>", "<\uff5cend\u2581of\u2581sentence\uff5c>",
+    "<end_of_turn>", "<eos>", "<EOT>", "<\uff5cend\u2581of\u2581sentence\uff5c>",
 )  # fmt: skip
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # Before a space between letters, or after a lone line break that a letter follows.
@@ -47,7 +47,8 @@ class Tokenizer:
         self.suffix = [self.eos] if self._value("add_eos_token", bool) and self.eos is not None else []
         self.space_prefix = sentencepiece and self._value("add_space_prefix", bool, True)
         named = (self.control.get(text, self._user_defined.get(text)) for text in _END_OF_TURN)
-        ends = (self.eos, self._token_id("eot"), self._token_id("eom"), *named)
+        closing = self.control.get("</s>")  # Gemma's user-defined one is the HTML tag
+        ends = (self.eos, self._token_id("eot"), self._token_id("eom"), closing, *named)
         self.stop_tokens = frozenset(token for token in ends if token is not None)
 
         spelled = [by_type[TokenType.BYTE].get(f"<0x{byte:02X}>") for byte in range(256)]
@@ -68,6 +69,9 @@ class Tokenizer:
         `stand_ins` is a translation that is applied once the control tokens have been found.
         """
         return self._encode(text, special, stand_ins, continued=False)
+
+    def with_prefix(self, ids: list[int]) -> list[int]:
+        return ids if ids[:1] == self.prefix else self.prefix + ids
 
     def encode_blocks(self, blocks: Iterable[str], *, special: bool = False) -> Iterator[list[int]]:
         """The ids of a long text, a part at a time. It is cut only where that changes no token."""

@@ -18,6 +18,7 @@ from blockscale.models.mapping import AnyRule, Rule
 from blockscale.models.steps import AddOne, DropMiddleAxis, NegatedExp, Regroup
 
 MTP_NORMS = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "shared_head_norm": "norm"}
+_MOST_TAPS = 16  # the kernel is unrolled over them
 
 
 class Qwen35Network(Network):
@@ -32,6 +33,8 @@ class Qwen35Network(Network):
         self.key_heads, self.key_size = settings.count("ssm.group_count"), settings.count("ssm.state_size")
         self.value_heads = settings.count("ssm.time_step_rank")
         self.value_size = settings.count("ssm.inner_size") // self.value_heads
+        if self.taps > _MOST_TAPS:
+            raise settings.invalid("ssm.conv_kernel", f"at most {_MOST_TAPS}")
 
     def is_recurrent(self, index: int) -> bool:
         return index < self.layers and (index + 1) % self.period != 0

@@ -48,8 +48,9 @@ def linear(
 ) -> np.ndarray:
     """`x @ Wᵀ`, plus the bias if the model has one. With `onto`, the result is added to that."""
     weight = f"{name}.weight"
-    out = g.buffer(g.tokens, rows or g.weights.rows(weight)) if onto is None else onto
-    matrix = g.weights.matrix(weight, out.shape[1], x.shape[1])
+    rows = (rows or g.weights.rows(weight)) if onto is None else onto.shape[1]
+    matrix = g.weights.matrix(weight, rows, x.shape[1])  # checks `rows` before it sizes a buffer
+    out = g.buffer(g.tokens, rows) if onto is None else onto
     offsets, shape = g.weights.optional(bias or f"{name}.bias", matrix.rows), tile_shape(g.tokens, matrix.isa)
     if watcher := g.watcher:
         g.add(lambda: watcher(weight, x, None))
@@ -107,6 +108,7 @@ class _Routing(NamedTuple):
 def mixture(g: Graph, x: np.ndarray, block: str, experts: int, used: int, onto: np.ndarray) -> None:
     """Add the weighted results of each token's `used` best experts to `onto`."""
     tokens, width = x.shape
+    logits, shares = linear(g, x, f"{block}.ffn_gate_inp", experts), g.buffer(tokens, used)
     group_count, shape = min(experts, tokens * used), tile_shape(-(-tokens * used // experts), active_isa())
     slot_count = (tokens * used + group_count * (shape.tokens - 1)) // shape.tokens * shape.tokens
     # Spare slots keep whatever token they had before, so `order` must never hold anything else.
@@ -115,7 +117,6 @@ def mixture(g: Graph, x: np.ndarray, block: str, experts: int, used: int, onto: 
     choices, slots, cursors = (
         g.buffer(size, dtype=np.int64) for size in (tokens * used, tokens * used, experts)
     )
-    logits, shares = linear(g, x, f"{block}.ffn_gate_inp", experts), g.buffer(tokens, used)
     g.add(layer_step("routing:chooser", (), tokens, logits, experts, used, choices, shares, grain=16))
     sizes = tokens, used, experts, shape.tokens
     g.add(
@@ -138,8 +139,9 @@ def _experts(
     g: Graph, x: np.ndarray, name: str, rows: int, routing: _Routing, order: np.ndarray | None
 ) -> np.ndarray:
     """`x` is in the order of the slots, or `order` puts it so."""
-    weight, out = f"{name}.weight", g.buffer(len(routing.order), rows)
+    weight = f"{name}.weight"
     matrix = g.weights.matrix(weight, rows, x.shape[1], routing.experts)
+    out = g.buffer(len(routing.order), rows)
     if watcher := g.watcher:
 
         def show_each_expert() -> None:

@@ -16,6 +16,22 @@ _LARGEST_HEAD = 1024
 _YARN_TURNS = 32, 1  # over the original context: faster waves are left alone, slower ones fully stretched
 
 
+def _count_blocks(settings: Settings, weights: Weights) -> tuple[int, int]:
+    """The main blocks and the MTP blocks. Some converters announce an MTP head that they leave out."""
+    blocks = settings.count("block_count")
+    layers = blocks - settings.count("nextn_predict_layers", 0, least=0)
+
+    def holds(prefix: str) -> bool:
+        return any(name.startswith(prefix) for name in weights.tensors)
+
+    if holds(f"blk.{blocks}."):
+        raise settings.invalid("block_count", f"a count that includes its blk.{blocks}")
+    has_head = holds(f"blk.{layers}.")
+    if layers < 1 or (has_head and not holds(f"blk.{layers}.nextn.")):
+        raise settings.invalid("nextn_predict_layers", "the number of its MTP blocks")
+    return layers, blocks - layers if has_head else 0
+
+
 class Network:
     rotates_neighbours: ClassVar[bool] = False
     epsilon_key: ClassVar[str] = "attention.layer_norm_rms_epsilon"
@@ -26,8 +42,7 @@ class Network:
 
     def __init__(self, settings: Settings, weights: Weights) -> None:
         self.settings, self.weights = settings, weights
-        self.mtp_layers = settings.count("nextn_predict_layers", 0, least=0)
-        self.layers = settings.count("block_count") - self.mtp_layers
+        self.layers, self.mtp_layers = _count_blocks(settings, weights)
         self.context_length = settings.count("context_length")
         self.width = settings.count("embedding_length")
         self.heads = settings.count("attention.head_count")
@@ -38,6 +53,8 @@ class Network:
         self.experts_used = settings.count("expert_used_count") if self.experts else 0
         self.vocabulary_size = weights.rows(EMBEDDING)
         self.head_name = "output.weight" if "output.weight" in weights else EMBEDDING
+        if (columns := weights.tensors[EMBEDDING].columns) != self.width:
+            raise settings.invalid("embedding_length", f"the {columns} columns of {EMBEDDING}")
         if self.heads % self.kv_heads:
             raise settings.invalid("attention.head_count_kv", f"a divisor of the {self.heads} heads")
         if self.head_size > _LARGEST_HEAD:
@@ -124,7 +141,7 @@ class Network:
 
     def scaled_rotation(self) -> Rotation:
         settings, frequencies, gain = self.settings, self.frequencies("rope.freq_base"), 1.0
-        kind = settings.get("rope.scaling.type", "linear")
+        kind = str(settings.get("rope.scaling.type", "linear"))
         factor = settings.real("rope.scaling.factor", settings.real("rope.scale_linear", 1.0)) or 1.0
         if kind == "linear":
             frequencies = frequencies / factor
@@ -142,6 +159,7 @@ class Network:
             gain = settings.real("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
         elif kind != "none":
             raise settings.invalid("rope.scaling.type", "none, linear or yarn")
+        gain *= settings.real("rope.scaling.attn_factor", 1.0)
         divisors = self.weights.optional("rope_freqs.weight", len(frequencies))
         return Rotation(
             frequencies if divisors is None else frequencies / divisors, self.rotates_neighbours, gain

@@ -1,7 +1,6 @@
 """A model's tensors, loaded when the forward pass first asks for them, and checked then."""
 
 import copy
-import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -31,7 +30,7 @@ class Weights:
 
     def rows(self, name: str) -> int:
         """Of one matrix."""
-        return (1, *self._find(name).shape)[-2]
+        return (1, 1, *self._find(name).shape)[-2]
 
     def array(self, name: str, *shape: int) -> np.ndarray:
         """A small tensor, whole, as float32."""
@@ -89,9 +88,8 @@ class Weights:
 
     def _with_shape(self, name: str, shape: tuple[int, ...]) -> LazyTensor:
         tensor = self._find(name)
-        if [size for size in tensor.shape if size != 1] != [
-            size for size in shape if size != 1
-        ] or not math.prod(shape):
+        found, wanted = ([size for size in sizes if size != 1] for sizes in (tensor.shape, shape))
+        if found != wanted or 0 in shape or (len(shape) > 1 and tensor.columns != shape[-1]):
             raise BlockscaleError(
                 f"{self._source}: {name} has shape {list(tensor.shape)}, but the model's settings call for "
                 f"{list(shape[shape[0] == 1 :])}; convert the original model again"
