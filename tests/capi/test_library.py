@@ -62,6 +62,10 @@ def test_bad_calls_return_a_status_and_write_nothing(program):
     subprocess.run([program, "refusals"], check=True)
 
 
+def test_the_callers_float_mode_changes_no_byte(program, isa):
+    subprocess.run([program, "float-mode"], check=True)
+
+
 def test_picks_the_fastest_path_and_refuses_an_unknown_one(program):
     assert subprocess.check_output([program, "mxfp8"], env={}, text=True).split()[0] == next(
         iter(host_isas())

@@ -2,12 +2,17 @@
  *   user mxfp8                              prints checksums of a known matrix's outputs
  *   user rocmfp4 TYPE ROWS COLS WEIGHTED    reads floats, then any weights; writes the blocks, then their values
  *   user refusals                           checks the status of bad calls
+ *   user float-mode                         checks subnormal inputs under another floating-point mode
  */
 #include <blockscale.h>
+#include <fenv.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
 
 #define CHECK(condition) \
     if (!(condition)) fprintf(stderr, "line %d: %s\n", __LINE__, #condition), exit(1)
@@ -83,6 +88,20 @@ static void refusals(void) {
     for (int i = 0; i < SCALE_BYTES; i++) CHECK(s[i] == 0xAA && t[i] == 0xAA && !out[i]);
 }
 
+static void float_mode(void) {
+    const blockscale_dtype in = BLOCKSCALE_FLOAT32, e4m3 = BLOCKSCALE_FLOAT8_E4M3;
+    static const float x[32 * 32] = {0x1p-127f, 0x1p-130f, 0x1p-138f};
+    fesetround(FE_UPWARD);
+#ifdef __x86_64__
+    _mm_setcsr(_mm_getcsr() | 0x8040); /* flush subnormal inputs and results */
+#endif
+    CHECK(!blockscale_mxfp8_quantize(x, in, payloads[0], scales[0], NULL, scales[1], 32, 32, e4m3, false));
+    CHECK(!blockscale_mxfp8_scaling_transpose_cast(x, in, scales[1], payloads[1], scales[2], 32, 32));
+    CHECK(payloads[0][0] == 0x38 && payloads[0][1] == 0x20 && payloads[0][2] == 0);
+    CHECK(payloads[1][0] == 0x38 && payloads[1][32] == 0x20 && payloads[1][64] == 0);
+    CHECK(fegetround() == FE_UPWARD);
+}
+
 int main(int argc, char **argv) {
     blockscale_status status = blockscale_rocmfp4_decode(NULL, NULL, 0, 0, BLOCKSCALE_Q4_0_ROCMFP4);
     if (status) return fprintf(stderr, "%s\n", blockscale_status_message(status)), 1;
@@ -95,6 +114,8 @@ int main(int argc, char **argv) {
         for (int i = 0; i < 12; i++) {
             mxfp8(inputs[i / 4], BLOCKSCALE_FLOAT32 + i / 4, BLOCKSCALE_FLOAT8_E4M3 + i / 2 % 2, i % 2);
         }
+    } else if (argc == 2 && !strcmp(argv[1], "float-mode")) {
+        float_mode();
     } else {
         CHECK(argc == 2 && !strcmp(argv[1], "refusals"));
         refusals();

@@ -1,6 +1,7 @@
 /* Checks arguments, and calls the kernels for this CPU. build.py compiles those and writes kernels.inc. */
 #include "blockscale.h"
 
+#include <fenv.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -52,6 +53,16 @@ __attribute__((constructor)) static void choose_path(void) {
         if (PATHS[i].runs_here() && (!asked || !*asked || !strcasecmp(asked, PATHS[i].name))) active = &PATHS[i];
     }
 }
+
+/* A caller may round another way, trap, or flush subnormals, as every program linked with -ffast-math does. */
+#define IN_DEFAULT_FLOAT_MODE(call) \
+    do {                            \
+        fenv_t callers;             \
+        fegetenv(&callers);         \
+        fesetenv(FE_DFL_ENV);       \
+        call;                       \
+        fesetenv(&callers);         \
+    } while (0)
 
 static int64_t divide_up(int64_t n, int64_t k) { return (n + k - 1) / k; }
 static int64_t padded_lines(int64_t lines) { return divide_up(lines, 128) * 128; }
@@ -124,9 +135,9 @@ blockscale_status blockscale_mxfp8_quantize(const void *input, blockscale_dtype 
     layout by_rows = scale_layout(rows, cols, false, with_gemm_swizzled_scales);
     layout by_columns = scale_layout(cols, rows, true, with_gemm_swizzled_scales);
     scale_rule rule = SCALE_RULES[fp8_dtype - BLOCKSCALE_FLOAT8_E4M3];
-    active->quantizer[mxfp8_variant(input_dtype, fp8_dtype)](
+    IN_DEFAULT_FLOAT_MODE(active->quantizer[mxfp8_variant(input_dtype, fp8_dtype)](
         0, rows, input, cols, rule.factor, rule.carry, rule.headroom, rule.unit, output_rowwise,
-        scale_inv_rowwise, &by_rows, output_columnwise, scale_inv_colwise, &by_columns);
+        scale_inv_rowwise, &by_rows, output_columnwise, scale_inv_colwise, &by_columns));
     return BLOCKSCALE_OK;
 }
 
@@ -152,8 +163,8 @@ blockscale_status blockscale_mxfp8_scaling_transpose_cast_v2(const void *input, 
     layout to = scale_layout(cols, rows, false, with_gemm_swizzled_scales);
     active->scale_mover[0](0, lines, scale_inv_colwise, &from, output_rowwise_scale_inv, &to, blocks);
     int64_t tiles = divide_up(rows, TILE_ROWS) * divide_up(cols, STRIP);
-    active->transposer[mxfp8_variant(input_dtype, fp8_dtype)](0, tiles, input, rows, cols, scale_inv_colwise,
-                                                              padded_lines(cols), output_rowwise);
+    IN_DEFAULT_FLOAT_MODE(active->transposer[mxfp8_variant(input_dtype, fp8_dtype)](
+        0, tiles, input, rows, cols, scale_inv_colwise, padded_lines(cols), output_rowwise));
     return BLOCKSCALE_OK;
 }
 
@@ -183,8 +194,8 @@ blockscale_status blockscale_rocmfp4_encode(const void *input, blockscale_dtype 
     /* Without weights, blocks are independent, and neighbours in memory can share a vector. */
     if (!importance) rows = rows * cols / 32, cols = 32;
     double sums[2];
-    active->encoder[(type - BLOCKSCALE_Q4_0_ROCMFP4) * 2 + (importance != NULL)](
-        input, input_dtype - BLOCKSCALE_FLOAT32, rows, cols, 1.0, importance, output, sums);
+    IN_DEFAULT_FLOAT_MODE(active->encoder[(type - BLOCKSCALE_Q4_0_ROCMFP4) * 2 + (importance != NULL)](
+        input, input_dtype - BLOCKSCALE_FLOAT32, rows, cols, 1.0, importance, output, sums));
     return BLOCKSCALE_OK;
 }
 
@@ -194,6 +205,6 @@ blockscale_status blockscale_rocmfp4_decode(const uint8_t *input, float *output,
     blockscale_status status = check(is_rocmfp4(type), has_whole_blocks(rows, cols), empty || (input && output));
     if (status || empty) return status;
 
-    active->decoder[type - BLOCKSCALE_Q4_0_ROCMFP4](0, rows * cols / 32, input, output);
+    IN_DEFAULT_FLOAT_MODE(active->decoder[type - BLOCKSCALE_Q4_0_ROCMFP4](0, rows * cols / 32, input, output));
     return BLOCKSCALE_OK;
 }

@@ -3,6 +3,7 @@
  * Matrices are row-major and contiguous, and buffers must not overlap. Each function works on the calling
  * thread, allocates nothing, uses under 100 KiB of stack, and may be called from several threads at once.
  * It writes nothing unless it returns BLOCKSCALE_OK. An empty matrix is no error, and needs no buffers.
+ * The caller's floating-point mode, such as flushing subnormals, changes no byte and is left as it was.
  */
 #ifndef BLOCKSCALE_H
 #define BLOCKSCALE_H
