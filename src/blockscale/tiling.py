@@ -6,7 +6,7 @@ import numpy as np
 
 from blockscale.kernels.matmul import tuning
 from blockscale.kernels.matmul.plan import Plan
-from blockscale.ops.arrays import Array, DTypeLike, as_array, deliver, result_buffer
+from blockscale.ops.arrays import Array, DTypeLike, as_array, deliver, is_tensor, result_buffer
 from blockscale.ops.matmul import check_tiling, matmul, multiplier_for
 from blockscale.ops.matrices import Problem, bias_vector, float_name, pose, product_dtype
 from blockscale.simd.buffers import address_of
@@ -52,24 +52,27 @@ def prepare(
     """
     check_tiling(tiling)
     problem = _problem(a, b, dtype, bias is not None)
+    bias_vector(bias, problem.n)  # checks it
     if bounds is not None:
-        if len(bounds) != 3 or not all(isinstance(bound, int | np.integer) and bound > 0 for bound in bounds):
+        if np.shape(bounds) != (3,) or not all(isinstance(n, int | np.integer) and n > 0 for n in bounds):
             raise ValueError(f"bounds is {bounds!r}; give three positive integers, for M, N and K")
         m, n, k = map(int, bounds)
         problem = Problem(problem.types, m, n, k, 0, 0, 0, problem.has_bias)
-    return Prepared(problem, tiling, bounds is not None, (as_array(a, "a"), as_array(b, "b")))
+    return Prepared(problem, tiling, bounds is not None, _signature(as_array(a, "a"), as_array(b, "b")))
 
 
 class Prepared:
     """What `prepare` returns. Call it as `prepared(a, b, bias=None, out=None)`, from any thread."""
 
-    def __init__(
-        self, problem: Problem, tiling: str | Plan, bounded: bool, examples: tuple[np.ndarray, ...]
-    ) -> None:
+    def __init__(self, problem: Problem, tiling: str | Plan, bounded: bool, expected: list[tuple]) -> None:
         self._problem, self._bounded, self._dtype = problem, bounded, np.dtype(problem.types.out)
         self._multiplier = multiplier_for(problem, tiling, active_isa(), default_threads(), bounded)
-        self._expected = _signature(*examples)
-        self._copies = not all(x.itemsize in x.strides or 1 in x.shape for x in examples)
+        self._tiling, self._expected = tiling, expected
+        self._copies = not all(dtype.itemsize in strides or 1 in shape for shape, strides, dtype in expected)
+
+    def __reduce__(self) -> tuple:
+        """Machine code belongs to one process, so a copy is prepared anew."""
+        return Prepared, (self._problem, self._tiling, self._bounded, self._expected)
 
     @property
     def plan(self) -> Plan:
@@ -95,7 +98,7 @@ class Prepared:
             self._multiplier(
                 address_of(left), address_of(right), address_of(offsets), address_of(result), **numbers
             )
-        return deliver(result, out, a)
+        return deliver(result, out, a if is_tensor(a) else b)
 
     def _within_bounds(self, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray, Problem]:
         built = self._problem

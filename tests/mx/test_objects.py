@@ -160,3 +160,10 @@ assert (mx.MXFP8Quantizer(mx.DType.kFloat8E4M3)(x).dequantize() == x).all()
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_narrow_formats_never_reach_the_gpu_kernel(monkeypatch):
+    quantized = mx.quantize(noise(32, 32), "mxfp4")
+    monkeypatch.setattr("blockscale.mx.general.on_gpu", lambda data: True)
+    with pytest.raises(RuntimeError, match="no kernel for a GPU"):
+        quantized.dequantize()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -155,6 +156,27 @@ def test_a_prepared_product_takes_only_what_it_was_built_for():
             prepared(other, b)
     with pytest.raises(ValueError, match="without a bias"):
         prepared(a, b, bias=b[0])
+
+
+@pytest.mark.parametrize("bounds", [None, (20, 70, 70)])
+def test_a_prepared_product_can_be_pickled(bounds):
+    a, b = matrices(16, 64, 64)
+    prepared = pickle.loads(pickle.dumps(tiling.prepare(a, b, bounds=bounds)))
+    result = prepared(a, torch.from_numpy(b))
+    assert isinstance(result, torch.Tensor)
+    assert_product(result.numpy(), a, b)
+
+
+def test_bad_arguments_are_refused_at_the_door():
+    a, b = matrices(16, 64, 64)
+    with pytest.raises(ValueError, match="three positive integers"):
+        tiling.prepare(a, b, bounds=64)
+    with pytest.raises(ValueError, match="one value per output column"):
+        tiling.prepare(a, b, bias=np.ones(3))
+    with pytest.raises(TypeError, match="real numbers"):
+        blockscale.matmul(a, b, bias=np.ones(64, complex))
+    with pytest.raises(TypeError, match="to_dense"):
+        blockscale.matmul(torch.eye(64).to_sparse(), b)
 
 
 def test_upper_bounds():

@@ -230,3 +230,8 @@ def test_row_kernels_run_inside_numba():
     x, out = np.random.default_rng(6).standard_normal((2, 3, 5001), np.float32)
     normalize_then_softmax(x, x[0], out)
     np.testing.assert_array_equal(out, blockscale.softmax(blockscale.rms_norm(x, 5001, x[0], 1e-6), 1))
+
+
+def test_complex_coefficients_are_refused():
+    with pytest.raises(TypeError, match="real numbers"):
+        blockscale.rms_norm(np.ones(4, np.float32), 4, np.full(4, 1j))

@@ -76,3 +76,14 @@ def test_bad_layers_and_inputs_are_refused():
         MXLinear(32, 32)(torch.zeros(32, 64))
     with pytest.raises(RuntimeError, match="autocast"):
         MXLinear(32, 32)(torch.zeros(32, dtype=torch.bfloat16))
+
+
+def test_swapped_encoder_layers_stay_in_mxfp8_without_gradients():
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(64, 2, 64, batch_first=True)
+    model, x = torch.nn.TransformerEncoder(layer, 1).eval(), torch.randn(2, 5, 64)
+    padding = torch.arange(5) >= torch.tensor([[5], [3]])
+    swap_linear_layers(model)
+    expected = model(x, src_key_padding_mask=padding)
+    with torch.no_grad():
+        torch.testing.assert_close(model(x, src_key_padding_mask=padding), expected, atol=5e-3, rtol=0)

@@ -17,7 +17,7 @@ from blockscale.formats.microscaling import (
 from blockscale.kernels.codec import largest_magnitude
 from blockscale.mx.dtypes import check_float
 from blockscale.mx.operations import dequantized, quantize_into
-from blockscale.mx.storage import as_operand, matrix_shape, new_array
+from blockscale.mx.storage import as_operand, matrix_shape, new_array, on_gpu
 from blockscale.ops.arrays import Array, DTypeLike, as_array
 
 
@@ -38,6 +38,8 @@ class MXTensor:
         fmt, dtype = _format_named(self.format), self.dtype if dtype is None else dtype
         if fmt.tensor_scale and self.amax is None:
             raise BlockscaleError(f"an {fmt.name} tensor needs its amax; give the one it was quantized with")
+        if on_gpu(self.data) and fmt.element.bits != 8:
+            raise RuntimeError(f"{fmt.name} has no kernel for a GPU; move data and scales to the CPU")
         return dequantized(self.data, self.scales, fmt, dtype, self.swizzled, amax=self.amax)
 
 

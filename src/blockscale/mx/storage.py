@@ -10,8 +10,7 @@ import numpy as np
 
 from blockscale.mx.dtypes import dtype_name
 from blockscale.ops.arrays import Array, DTypeLike, as_array, as_output, is_tensor
-
-_CACHE_LINE = 64
+from blockscale.simd.buffers import aligned_bytes
 
 
 def on_gpu(x: Array) -> bool:
@@ -70,10 +69,7 @@ def new_array(shape: Sequence[int], like: Array, dtype: DTypeLike = np.uint8) ->
         torch = sys.modules["torch"]
         return torch.empty(tuple(shape), dtype=getattr(torch, dtype_name(dtype)), device=like.device)
     dtype = np.dtype(dtype_name(dtype))
-    size = math.prod(shape) * dtype.itemsize
-    room = np.empty(size + _CACHE_LINE, np.uint8)
-    start = -room.ctypes.data % _CACHE_LINE
-    return room[start : start + size].view(dtype).reshape(shape)
+    return aligned_bytes(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
 
 def refuse_gradient(x: Array, name: str) -> None:

@@ -34,6 +34,14 @@ def as_array(x: Array, name: str = "x") -> np.ndarray:
     return array
 
 
+def as_reals(x: Array, name: str) -> np.ndarray:
+    """For values that will be converted, which would drop imaginary parts and parse strings."""
+    array = as_array(x, name)
+    if array.dtype.kind != "f" and not np.can_cast(array.dtype, np.float64, "same_kind"):
+        raise TypeError(f"{name} has dtype {array.dtype}; pass real numbers")
+    return array
+
+
 def as_output(out: Array, name: str = "out") -> np.ndarray:
     """A view through which `out` is written."""
     if not is_tensor(out) and not isinstance(out, np.ndarray):
@@ -110,6 +118,8 @@ def _view(x: Array, name: str) -> np.ndarray:
         raise RuntimeError(
             f"{name} is on {x.device}, and this function has no kernel there; pass {name}.cpu()"
         )
+    if x.layout != torch.strided:
+        raise TypeError(f"{name} has layout {x.layout}; pass {name}.to_dense()")
     x, type_name = x.detach().resolve_neg(), str(x.dtype).removeprefix("torch.")
     # Tensor.numpy() would forbid resizing the caller's tensor ever after.
     if type_name in _CARRIERS:

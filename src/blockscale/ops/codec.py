@@ -9,7 +9,7 @@ import numpy as np
 from blockscale.errors import BlockscaleError
 from blockscale.formats import FLOAT_FORMATS, ROCM_FORMATS, BlockFormat, Format, format_named
 from blockscale.kernels.codec import decode_rows, encode_rows
-from blockscale.ops.arrays import Array, as_array, same_kind
+from blockscale.ops.arrays import Array, as_array, as_reals, same_kind
 from blockscale.simd.threads import default_threads
 
 _SMALLEST_SLAB, _LARGEST_SLAB = 2**17, 2**20  # values
@@ -37,9 +37,7 @@ def decode(data: Array | bytes, format: str) -> Array:
 
 
 def as_floats(x: Array) -> np.ndarray:
-    values = as_array(x)
-    if not np.can_cast(values.dtype, np.float64, "same_kind"):
-        raise TypeError(f"x has dtype {values.dtype}; pass real numbers")
+    values = as_reals(x, "x")
     if values.ndim == 0:
         raise BlockscaleError("x is a single number; pass an array whose last axis holds the rows")
     with np.errstate(over="ignore"):
@@ -89,7 +87,7 @@ def encode_array(
 
 
 def _checked_importance(importance: Array, fmt: Format, columns: int, search: bool) -> np.ndarray:
-    weights = as_array(importance, "importance").astype(np.float32)
+    weights = as_reals(importance, "importance").astype(np.float32)
     if weights.shape != (columns,):
         raise BlockscaleError(
             f"importance has shape {weights.shape}; pass one number per column, ({columns},)"

@@ -6,7 +6,7 @@ import numpy as np
 
 from blockscale.formats import FLOAT_FORMATS
 from blockscale.kernels.matmul.problem import Operand, Types
-from blockscale.ops.arrays import Array, DTypeLike, as_array, as_dtype, as_output
+from blockscale.ops.arrays import Array, DTypeLike, as_dtype, as_output, as_reals
 
 _NAMES = {fmt.dtype: fmt.dtype.name for fmt in FLOAT_FORMATS}
 
@@ -51,7 +51,7 @@ def product_dtype(a: np.dtype, b: np.dtype, dtype: DTypeLike, out: Array) -> np.
 def bias_vector(bias: Array, size: int) -> np.ndarray | None:
     if bias is None:
         return None
-    vector = as_array(bias, "bias")
+    vector = as_reals(bias, "bias")
     if vector.shape != (size,):
         raise ValueError(f"bias has shape {vector.shape}; it needs one value per output column, ({size},)")
     return np.ascontiguousarray(vector, np.float32)

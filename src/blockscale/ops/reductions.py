@@ -9,7 +9,16 @@ import ml_dtypes
 import numpy as np
 
 from blockscale.kernels.reduce.launch import SHAPES, reduce_into
-from blockscale.ops.arrays import Array, DTypeLike, as_array, as_dtype, as_output, deliver, result_buffer
+from blockscale.ops.arrays import (
+    Array,
+    DTypeLike,
+    as_array,
+    as_dtype,
+    as_output,
+    as_reals,
+    deliver,
+    result_buffer,
+)
 from blockscale.simd.cache import load_kernel
 
 Dims = int | Sequence[int] | None
@@ -180,7 +189,7 @@ def _normalize(
     def coefficients(given: Array, label: str) -> np.ndarray | None:
         if given is None:
             return None
-        array = as_array(given, label)
+        array = as_reals(given, label)
         if array.shape != shape:
             raise RuntimeError(f"{label} has shape {list(array.shape)}, not normalized_shape {list(shape)}")
         return np.ascontiguousarray(array, np.float64 if values.dtype == np.float64 else np.float32)

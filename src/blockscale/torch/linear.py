@@ -79,7 +79,19 @@ def swap_linear_layers(
         if fits and (include is None or include(name, layer)):
             layer.__class__, layer.grad_dtype = MXLinear, DType(grad_dtype)
             swapped.append(name)
+    for module in model.modules():
+        _avoid_fused_inference(module)
     return swapped
+
+
+def _avoid_fused_inference(module: nn.Module) -> None:
+    """Without gradients, torch's encoder layers read their children's weights and never call them."""
+    is_encoder = isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer)
+    if is_encoder and any(isinstance(child, MXLinear) for child in module.modules()):
+        if isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
+        else:
+            vars(module)["activation_relu_or_gelu"] = 0  # only the fused path reads this
 
 
 class _Linear(torch.autograd.Function):
