@@ -14,7 +14,6 @@ from blockscale.simd.vector import (
     Vec,
     bitcast,
     clamp,
-    convert,
     maximum,
     minimum,
     round_to,
@@ -102,7 +101,7 @@ class _AffineGrid(Grid):
     def candidate(self, number: Vec, low: Vec, high: Vec, units: Pair) -> Pair:
         if self.fmt.groups > 1:
             low = minimum(low, 0.0)
-        scale = (high - low) / (self.top - 0.5 + splat(convert(number // 3, F32)) * 0.5)
+        scale = (high - low) / (self.top - 0.5 + splat(number // 3) * 0.5)
         scale = (
             round_to(scale, F16)
             if self.fmt.groups == 1
