@@ -14,6 +14,7 @@ from blockscale.files.hub import HUB_URL
 from blockscale.files.model import Model, Value, ValueType
 from blockscale.files.output import check_destination
 from blockscale.models.source import open_model
+from blockscale.pipeline.calibration.command import command_line
 from blockscale.pipeline.calibration.options import calibration_options
 from blockscale.pipeline.importance import for_blocks_of, load_importance
 from blockscale.pipeline.job import Destination, Job, quantizing_job
@@ -70,6 +71,7 @@ def quantize_model(
     warnings are in the result, and an `observer` hears of them, and of progress, as the run goes.
     Bad input raises BlockscaleError.
     """
+    arguments = dict(locals())
     output, imatrix, tensor_type_file = map(_expand_home, (output, imatrix, tensor_type_file))
     recipe = Recipe(
         preset=find_preset(preset, pure),
@@ -118,7 +120,7 @@ def quantize_model(
     from blockscale.pipeline.calibration.run import CalibratedRun  # it brings SciPy and the runtime
 
     run = CalibratedRun(model, calibration, executor, thread_count(threads), force, observer or Observer())
-    return run.run(recipe, make_job, destination.path, dry_run)
+    return run.run(recipe, make_job, destination.path, dry_run, command_line(quantize_model, arguments))
 
 
 def _optional_path(path: str | Path | None) -> Path | None:

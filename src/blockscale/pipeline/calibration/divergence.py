@@ -23,7 +23,7 @@ def final_states(network: Network, chunks: np.ndarray) -> np.ndarray:
 def divergences(
     base: Network, base_states: np.ndarray, others: Sequence[tuple[Network, np.ndarray]]
 ) -> np.ndarray:
-    """[others, tokens], for final states of [tokens, width]. Tokens that overflow in the base are left out."""
+    """[others, tokens], for final states of [tokens, width]. Tokens that overflow the base are left out."""
     usable = np.flatnonzero(np.isfinite(base_states).all(axis=1))
     result, rows = np.empty((len(others), len(usable))), max(16, _SLICE_LOGITS // base.vocabulary_size)
     for first in range(0, len(usable), rows):

@@ -1,6 +1,6 @@
 """The statistics file: what a second preset or size of the same model need not find out again.
 
-It is JSON: a version, a key, the token ids of the calibration text, and the survey's costs.
+It is JSON: a version, a key, the token ids of the calibration text, the survey's costs, and a checksum.
 """
 
 import hashlib
@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from blockscale.errors import BlockscaleError
+from blockscale.files.gguf_cursor import open_input
 from blockscale.files.model import Model
 from blockscale.pipeline.calibration.options import Options
 from blockscale.pipeline.calibration.survey import Costs
@@ -30,7 +31,12 @@ class Statistics:
 
     def to_bytes(self) -> bytes:
         arrays = {"chunks": self.chunks.tolist(), "held_out": self.held_out.tolist()}
-        return json.dumps({"kind": _KIND, "version": _VERSION, **vars(self), **arrays}).encode()
+        content = {"kind": _KIND, "version": _VERSION, **vars(self), **arrays}
+        return json.dumps(content | {"checksum": _checksum(content)}).encode()
+
+
+def _checksum(content: dict[str, object]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def statistics_key(model: Model, options: Options) -> str:
@@ -40,7 +46,7 @@ def statistics_key(model: Model, options: Options) -> str:
         digest.update(ascii((tensor.name, tensor.rows, tensor.columns)).encode())
         digest.update(tensor.read(tensor.rows // 2, tensor.rows // 2 + 1).tobytes())
     if options.text:
-        with options.text.open("rb") as file:
+        with open_input(options.text) as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
 
@@ -49,7 +55,11 @@ def read_statistics(path: Path, key: str) -> Statistics:
     try:
         with path.open("rb") as file:
             content = json.loads(file.read(_LARGEST_FILE))
-        if (content["kind"], content["version"]) != (_KIND, _VERSION):
+        if (content.pop("checksum"), content["kind"], content["version"]) != (
+            _checksum(content),
+            _KIND,
+            _VERSION,
+        ):
             raise ValueError
         chunks = np.array(content["chunks"], np.int64, ndmin=2)
         held_out = np.array(content["held_out"], np.int64).reshape(-1, chunks.shape[1])
@@ -63,7 +73,7 @@ def read_statistics(path: Path, key: str) -> Statistics:
         raise BlockscaleError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
         raise BlockscaleError(
-            f"{path} is not a statistics file that this version reads; name a new file"
+            f"{path} is damaged, or is not a statistics file that this version reads; name a new file"
         ) from None
     if found.key != key:
         raise BlockscaleError(

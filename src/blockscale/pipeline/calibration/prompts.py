@@ -20,19 +20,22 @@ _SUBJECTS = _items("""
     the Byzantine navy | the Battle of Jutland | the Ming dynasty | the Irish Civil War | the Mali Empire |
     the siege of Vienna | the Panama Canal | Durham Cathedral | the Trans-Siberian Railway | the Zambezi |
     the city of Valparaíso | the Faroe Islands | the 1935 Atlantic hurricane season | the snow leopard |
-    the barn owl | edible fungi | coral reefs | photosynthesis | the immune system | tuberculosis | tungsten |
-    the moons of Saturn | plate tectonics | prime numbers | the steam turbine | early computers | bebop |
-    Italian opera | the Beatles' later albums | silent film | the television sitcom | role-playing video games |
-    Dutch painting | Norse mythology | Buddhism in Japan | the Victorian novel | Persian poetry | Test cricket |
-    the 1970 World Cup | college basketball | the Supreme Court | women's suffrage | central banks |
-    the cotton trade | the Australian Army | the state highway system | Stoic philosophy | the Bantu languages
+    the barn owl | edible fungi | coral reefs | photosynthesis | the immune system | tuberculosis |
+    tungsten | the moons of Saturn | plate tectonics | prime numbers | the steam turbine | early computers |
+    bebop | Italian opera | the Beatles' later albums | silent film | the television sitcom |
+    role-playing video games | Dutch painting | Norse mythology | Buddhism in Japan | the Victorian novel |
+    Persian poetry | Test cricket | the 1970 World Cup | college basketball | the Supreme Court |
+    women's suffrage | central banks | the cotton trade | the Australian Army | the state highway system |
+    Stoic philosophy | the Bantu languages
 """)
 _NAMES = _items("""
-    Margaret Ellison | Henry de Vaux | Tomás Aguilar | Ingrid Solberg | Kwame Boateng | Li Wenhua | John Pruitt |
-    Anna Kowalczyk | Rajiv Menon | Sir Edmund Harcourt | Yusuf Demir | Claire Beaumont | Kenji Morita | Ruth Adler
+    Margaret Ellison | Henry de Vaux | Tomás Aguilar | Ingrid Solberg | Kwame Boateng | Li Wenhua |
+    John Pruitt | Anna Kowalczyk | Rajiv Menon | Sir Edmund Harcourt | Yusuf Demir | Claire Beaumont |
+    Kenji Morita | Ruth Adler
 """)
 _PLACES = _items("""
-    Glasgow | Ohio | Nairobi | São Paulo | Queensland | Manila | Bavaria | Ontario | Cairo | Kerala | Texas | Kyiv
+    Glasgow | Ohio | Nairobi | São Paulo | Queensland | Manila | Bavaria | Ontario | Cairo | Kerala |
+    Texas | Kyiv
 """)
 _TASKS = _items("""
     parse a configuration file | merge two sorted lists | retry a failed request | find the shortest path |

@@ -19,6 +19,7 @@ from blockscale.pipeline.calibration.estimate import describe, estimate
 from blockscale.pipeline.calibration.evidence import compare, plainly_rounded
 from blockscale.pipeline.calibration.kept import Statistics, read_statistics, statistics_key
 from blockscale.pipeline.calibration.options import Options
+from blockscale.pipeline.calibration.report import render_report
 from blockscale.pipeline.calibration.sequential import Fitted, Fitter
 from blockscale.pipeline.calibration.sizing import Sizing, mix_as_overrides
 from blockscale.pipeline.calibration.store import Store, opened_store, store_folder
@@ -51,10 +52,14 @@ class CalibratedRun:
         self.threads, self.force, self.observer = threads, force, observer
         self.warnings: list[str] = []
 
-    def run(self, recipe: Recipe, make_job: Callable[[Recipe], Job], output: Path, dry_run: bool) -> Result:
+    def run(
+        self, recipe: Recipe, make_job: Callable[[Recipe], Job], output: Path, dry_run: bool, command: str
+    ) -> Result:
+        """`command` is for the report."""
         options, network = self.options, self._network(self.model)
         sizing = Sizing(recipe, make_job, options) if options.has_target else None
         job = sizing.job({}) if sizing else make_job(recipe)
+        self._check_side_files(job)
         if not dry_run:
             self._check_room(job)
         key = statistics_key(self.model, options)
@@ -63,32 +68,36 @@ class CalibratedRun:
             network, options.tokens, not (options.text or kept), bool(sizing and not (kept and kept.costs))
         )
         self.observer.noted(describe(*needs))
-        if dry_run and not sizing:
-            return run_job(job, self.executor, dry_run=True, observer=self.observer)
 
         asked = key, options.target_size, options.target_bpw, [fmt.name for fmt in options.types]
         identity = hashlib.sha256(fingerprint(job) + repr(asked).encode()).digest()
         widest = max(tensor.columns for tensor in self.model.tensors)
         # LAPACK's threads spin after each call, and would take the CPUs from the kernels.
-        with (
-            opened_store(output, identity) as store,
-            threadpool_limits(self.threads if widest > _WIDE else 1, "blas"),
-        ):
-            self.observer.working_in(store.folder)
-            statistics = self._statistics(network, key, kept or None, store)
-            job = sizing.job(statistics.costs) if sizing else job
-            self.observer.planned(job.plan)
-            if options.save_mix:
-                write_whole(options.save_mix, mix_as_overrides(job.plan.tensors).encode())
-            if dry_run:
-                return self._with_warnings(summarize(job.plan, None))
-            result = self._fit_and_write(job, statistics, store)
-        if sizing and result.calibration:
-            result = replace(
-                result,
-                calibration=replace(result.calibration, curve=sizing.curve(statistics.costs, job.plan)),
-            )
-        return self._with_warnings(result)
+        with threadpool_limits(self.threads if widest > _WIDE else 1, "blas"):
+            if dry_run:  # it must leave an interrupted run's work alone
+                job = sizing.job(self._statistics(network, key, kept or None).costs) if sizing else job
+                result = run_job(job, self.executor, dry_run=True, observer=self.observer)
+            else:
+                with opened_store(output, identity) as store:
+                    self.observer.working_in(store.folder)
+                    statistics = self._statistics(network, key, kept or None, store.path("statistics"))
+                    job = sizing.job(statistics.costs) if sizing else job
+                    self.observer.planned(job.plan)
+                    curve = sizing.curve(statistics.costs, job.plan) if sizing else ()
+                    result = self._fit_and_write(job, statistics, store, curve)
+        return self._finish(result, job, command)
+
+    def _finish(self, result: Result, job: Job, command: str) -> Result:
+        """These files come last, or they would be in the way of a command that is repeated to resume."""
+        options = self.options
+        if options.report and result.dry_run:
+            self.warnings.append(f"a dry run measures nothing, so {options.report} is not written")
+        result = replace(result, warnings=(*result.warnings, *self.warnings))
+        if options.save_mix:
+            write_whole(options.save_mix, mix_as_overrides(job.plan.tensors).encode())
+        if options.report and result.calibration:
+            write_whole(options.report, render_report(result, result.calibration, command))
+        return result
 
     def _network(self, model: Model) -> Network:
         try:
@@ -99,9 +108,19 @@ class CalibratedRun:
                 f"{cause}, which calibration needs; use --imatrix with a file from llama-imatrix"
             ) from None
 
+    def _inputs(self, job: Job) -> list[Path]:
+        return [*job.inputs, *filter(None, [self.options.text])]
+
+    def _check_side_files(self, job: Job) -> None:
+        options, shards = self.options, {shard.path.resolve() for shard in job.plan.shards}
+        for path in filter(None, (options.statistics, options.save_mix, options.report)):
+            check_destination(path, force=True, inputs=self._inputs(job))
+            if path.resolve() in shards:
+                raise BlockscaleError(f"{path} is a shard of the output; choose another name")
+
     def _check_room(self, job: Job) -> None:
         for shard in job.plan.shards:
-            check_destination(shard.path, force=self.force, inputs=job.inputs)
+            check_destination(shard.path, force=self.force, inputs=self._inputs(job))
         path = job.plan.shards[0].path
         stored = sum(file.stat().st_size for file in store_folder(path).glob("*"))
         needed, free = 2 * job.plan.size - stored, shutil.disk_usage(path.parent).free
@@ -111,9 +130,12 @@ class CalibratedRun:
                 f"{free / 1e9:.2f} GB are free; make room, or choose another disk"
             )
 
-    def _statistics(self, network: Network, key: str, kept: Statistics | None, store: Store) -> Statistics:
-        options, own = self.options, store.path("statistics")
-        found = read_statistics(own, key) if own.exists() else kept
+    def _statistics(
+        self, network: Network, key: str, kept: Statistics | None, own: Path | None = None
+    ) -> Statistics:
+        """`own` is the copy that an interrupted run resumes from."""
+        options = self.options
+        found = read_statistics(own, key) if own and own.exists() else kept
 
         def keep(statistics: Statistics) -> None:
             for path in filter(None, (own, options.statistics)):
@@ -137,7 +159,9 @@ class CalibratedRun:
         network.weights.unload()
         return found
 
-    def _fit_and_write(self, job: Job, statistics: Statistics, store: Store) -> Result:
+    def _fit_and_write(
+        self, job: Job, statistics: Statistics, store: Store, curve: tuple[tuple[int, float], ...]
+    ) -> Result:
         planned = {tensor.name: tensor for tensor in job.plan.tensors}
         network = self._network(replace(self.model, tensors=list(job.sources.values())))
         fitted = Fitter(network, planned, store, self.executor, self.observer).fit(statistics.chunks)
@@ -161,18 +185,16 @@ class CalibratedRun:
         written = run_job(writing, self.executor, force=self.force, observer=self.observer, announce=False)
         errors = {tensor.name: tensor.error or 0.0 for tensor in written.tensors} | fitted.errors
         return replace(
-            summarize(job.plan, errors), calibration=Calibration(statistics.chunks.size, calibrated, plain)
+            summarize(job.plan, errors),
+            calibration=Calibration(statistics.chunks.size, calibrated, plain, curve),
         )
 
     def _warn_of_fallbacks(self, fitted: Fitted) -> None:
         if fitted.unreached:
             self.warnings.append(
-                f"no token reached these, which are rounded plainly; more text may: {some_of(fitted.unreached)}"
+                f"no token reached {some_of(fitted.unreached)}, so plain rounding was used; try more text"
             )
         if fitted.overflowed:
             self.warnings.append(
                 f"activations overflowed, and those tokens were left out, for {some_of(fitted.overflowed)}"
             )
-
-    def _with_warnings(self, result: Result) -> Result:
-        return replace(result, warnings=(*result.warnings, *self.warnings))

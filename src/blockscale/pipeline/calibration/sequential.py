@@ -111,7 +111,7 @@ class Fitter:
         return isinstance(self.planned[name].format, BlockFormat) and not self.planned[name].copied
 
     def _unit(self, unit: str, pose: Callable[[], tuple[Iterable[list[Problem]], list[str]]]) -> None:
-        """Do a unit of work, or take it from the store. `pose` gives its stages, and more tensors to write."""
+        """Do a unit, or take it from the store. `pose` gives its stages, and more tensors to write."""
         record = self.store.finished(unit)
         if record is None:
             record = {"errors": {}, "unreached": [], "overflowed": []}

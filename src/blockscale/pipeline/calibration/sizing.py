@@ -29,11 +29,9 @@ class Sizing:
         self._weights = sum(tensor.weights for tensor in plan.tensors)
         self._free = [t for t in plan.tensors if is_left_to_preset(t) and self._fitting(t)]
         self._limit = options.target_size or int((options.target_bpw or 0) * self._weights / 8)
-        menus = self._menus({})
-        self._fixed = self._size(self._job(smallest_mix(menus)).plan) - sum(
-            c.size for c in smallest_mix(menus).values()
-        )
-        smallest = self._fixed + sum(choice.size for choice in smallest_mix(menus).values())
+        mix = smallest_mix(self._menus({}))
+        smallest = self._size(self._job(mix).plan)
+        self._fixed = smallest - sum(choice.size for choice in mix.values())
         if smallest > self._limit:
             least = (
                 f"{smallest:,} bytes"
@@ -46,12 +44,12 @@ class Sizing:
             )
 
     def job(self, costs: Costs) -> Job:
-        """Padding and tensor scales are only known from a real plan, so the room is corrected until that fits."""
+        """Only a real plan knows its padding and tensor scales, so the room is corrected until it fits."""
         menus, room = self._menus(costs), self._limit - self._fixed
         while (excess := self._size((job := self._job(best_mix(menus, room))).plan) - self._limit) > 0:
             room -= excess
-        if self._size(job.plan) < 0.99 * self._limit:
-            note = f"the file is {1 - self._size(job.plan) / self._limit:.1%} under the target: no better mix of these types fits"
+        if (spare := 1 - self._size(job.plan) / self._limit) > 0.01:
+            note = f"the file is {spare:.1%} under the target: no better mix of these types fits"
             job = replace(job, plan=replace(job.plan, notes=(*job.plan.notes, note)))
         return job
 
@@ -65,7 +63,7 @@ class Sizing:
             )
             for mix in upgrades(self._menus(costs), math.inf)
         ]
-        return tuple(points[:: max(1, len(points) // _CURVE_POINTS)])
+        return (*points[: -1 : max(1, len(points) // _CURVE_POINTS)], points[-1])
 
     def _size(self, plan: Plan) -> int:
         """Bits per weight count the tensors alone, as in the summary."""

@@ -39,7 +39,7 @@ class StoredTensor(LazyTensor):
         return data.view(self.format.dtype) if isinstance(self.format, FloatFormat) else data
 
     def write(self, start: int, data: np.ndarray) -> None:
-        with open(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+        with os.fdopen(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
             file.seek(start * self.format.row_bytes(self.columns))
             file.write(np.ascontiguousarray(data).data)
 
@@ -78,7 +78,7 @@ class Store:
 
 @contextmanager
 def opened_store(output: Path, fingerprint: bytes) -> Iterator[Store]:
-    """Work with another fingerprint is discarded. The folder is removed on success, or if it holds nothing."""
+    """Work with another fingerprint is discarded. The folder is removed on success, or if it is empty."""
     store = Store(store_folder(output))
     try:
         store.folder.mkdir(exist_ok=True)
@@ -108,5 +108,5 @@ def opened_store(output: Path, fingerprint: bytes) -> Iterator[Store]:
                     shutil.rmtree(store.folder)
     except OSError as error:
         raise BlockscaleError(
-            f"cannot calibrate in {store.folder}: {error.strerror}; mend that and repeat the command, which resumes"
+            f"cannot calibrate in {store.folder}: {error.strerror}; mend that, and repeat the command"
         ) from error
