@@ -55,3 +55,28 @@ def test_an_unknown_path_is_refused(monkeypatch):
     monkeypatch.setenv("BLOCKSCALE_ISA", "mmx")
     with pytest.raises(BlockscaleError, match="portable"):
         active_isa()
+
+
+LOAD_BESIDE_A_LARGE_ARRAY = """
+import mmap, numpy as np
+from blockscale.simd.cache import load_kernel
+from blockscale.simd.loader import Kernel
+
+def address(memory):
+    return np.frombuffer(memory, np.uint8).ctypes.data
+
+first = load_kernel("kernels.reduce.kernel:row_reduction", "softmax", "float32")
+large = mmap.mmap(-1, 2**32, mmap.MAP_PRIVATE, mmap.PROT_READ)
+pages = [mmap.mmap(-1, mmap.PAGESIZE)]
+while address(pages[-1]) > address(large) and len(pages) < 30_000:  # fills the gaps above it
+    pages.append(mmap.mmap(-1, mmap.PAGESIZE))
+pages[0].close()  # leaves room there for a kernel's code or its constants, not both
+kernel, x, out = Kernel(first.code, first.isa), np.zeros(4, np.float32), np.empty(4, np.float32)
+kernel(x.ctypes.data, 4, out.ctypes.data)
+print(out)
+"""
+
+
+def test_a_kernel_loads_where_free_pages_lie_far_apart():
+    output = subprocess.check_output([sys.executable, "-c", LOAD_BESIDE_A_LARGE_ARRAY], text=True)
+    assert output.strip() == "[0.25 0.25 0.25 0.25]"

@@ -66,7 +66,7 @@ def write_quietly(path: Path, content: bytes) -> None:
 @functools.lru_cache(maxsize=_KERNELS_IN_MEMORY)
 def _load(builder: str, constants: tuple[Hashable, ...], isa: Isa) -> Kernel:
     module, function = builder.split(":")
-    identity = (builder, constants, isa, llvmlite.__version__, _source_digest(module))
+    identity = (builder, isa, constants, llvmlite.__version__, _source_digest(module))
     path = cache_folder() / "kernels" / hashlib.sha256(repr(identity).encode()).hexdigest()[:40]
     code = _read(path)
     if code is None:

@@ -28,6 +28,10 @@ Builder = Callable[[], Callable[..., Any]]
 def compile_kernel(build: Builder, isa: Isa, label: str = "kernel") -> MachineCode:
     """BLOCKSCALE_DUMP_DIR names a folder that gets the assembly too."""
     signature, module = optimized_module(build, isa)
+    # The loader reserves writable memory only for an object that has some, and calls into libc need it.
+    spare = llvm.parse_assembly("@spare_word = global i64 0")
+    spare.triple, spare.data_layout = module.triple, module.data_layout
+    module.link_in(spare)
     machine = target_machine(isa)
     if folder := os.environ.get("BLOCKSCALE_DUMP_DIR"):
         Path(folder).mkdir(parents=True, exist_ok=True)

@@ -27,7 +27,8 @@ class Kernel:
     def __init__(self, code: MachineCode, isa: Isa) -> None:
         self.code = code
         self.isa = isa
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(isa))
+        # Code must lie within 2 GiB of its constants. Only llvmlite's memory manager keeps them together.
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(isa), use_lmm=True)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code.image))
         self._engine.finalize_object()
         self.address = self._engine.get_function_address(ENTRY)
