@@ -33,6 +33,13 @@ def _list_presets(context: click.Context, _parameter: click.Parameter, wanted: b
     callback=_list_presets,
     help="List them.",
 )
+@click.option(
+    "--container",
+    type=click.Choice(["gguf", "safetensors"]),
+    default="gguf",
+    show_default=True,
+    help="safetensors: a new folder for transformers and vLLM, with -t MXFP4, MXFP8 or NVFP4.",
+)
 @click.option("--pure", is_flag=True, help="Use the preset's base type for every matrix.")
 @click.option("--imatrix", metavar="FILE", help="Weight the errors by an importance matrix (GGUF or .dat).")
 @click.option(

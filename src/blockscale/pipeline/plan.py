@@ -17,6 +17,7 @@ class PlannedTensor(TensorEntry):
     wanted: Format | None = None  # the type that its rows did not fit
     search: bool = False
     scale: str | None = None  # the tensor that receives its NVFP4 tensor scale
+    fused: tuple[str, ...] = ()  # the tensors, itself included, that must have the same tensor scale
     shard: int = 0
     offset: int = 0  # from the start of its shard
 

@@ -1,10 +1,12 @@
-"""The main job: a hub id, a checkpoint folder or a GGUF in, and a quantized GGUF out."""
+"""The main job: a hub id, a checkpoint folder or a GGUF in, and a quantized model out."""
 
+import inspect
 import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 from blockscale.errors import BlockscaleError
@@ -26,6 +28,11 @@ from blockscale.pipeline.result import Result
 from blockscale.pipeline.run import local_executor, run_job
 from blockscale.simd.threads import thread_count
 
+_CONTAINERS = ("gguf", "safetensors")
+_GGUF_ONLY = (
+    *("pure", "imatrix", "tensor_type", "tensor_type_file", "token_embedding_type", "output_tensor_type"),
+    *("allow_requantize", "ids", "mtp", "target_size", "target_bpw", "types", "save_mix"),
+)
 _MTP_MODES = ("keep", "drop", "only")
 _SOURCE_SUFFIXES = re.compile(
     r"([-._](b?f16|f32|fp16|fp32))?(-[0-9]{5}-of-[0-9]{5})?(\.gguf)?$", re.IGNORECASE
@@ -37,6 +44,7 @@ def quantize_model(
     output: str | Path | None = None,
     preset: str | int = "Q4_0_ROCMFP4",
     *,
+    container: str = "gguf",
     pure: bool = False,
     imatrix: str | Path | None = None,
     tensor_type: str | Sequence[str] | Mapping[str, str] = (),
@@ -64,15 +72,40 @@ def quantize_model(
     force: bool = False,
     observer: Observer | None = None,
 ) -> Result:
-    """Quantize `source` and write it as a GGUF. Each keyword is the flag of `blockscale quantize`.
+    """Quantize `source` and write the result. Each keyword is the flag of `blockscale quantize`.
 
     `output` is a file or a folder; by default the file is NAME-PRESET.gguf in the current folder.
+    With `container="safetensors"` it is the folder to create, by default NAME-PRESET.
     `tensor_type` holds "REGEX=TYPE" items, or maps REGEX to TYPE. Nothing is printed: notes and
     warnings are in the result, and an `observer` hears of them, and of progress, as the run goes.
     Bad input raises BlockscaleError.
     """
     arguments = dict(locals())
     output, imatrix, tensor_type_file = map(_expand_home, (output, imatrix, tensor_type_file))
+    limit = None if split_max_size is None else parse_size(split_max_size)
+    asked = {
+        "text": _optional_path(calibration_text),
+        "tokens": calibration_tokens,
+        "seed": seed,
+        "statistics": _optional_path(statistics),
+        "target_size": None if target_size is None else parse_size(target_size),
+        "target_bpw": target_bpw,
+        "types": types,
+        "save_mix": _optional_path(save_mix),
+        "report": _optional_path(report),
+    }
+    if container not in _CONTAINERS:
+        raise BlockscaleError(f"unknown --container {container!r}; choose one of {', '.join(_CONTAINERS)}")
+    if container == "safetensors":
+        from blockscale.pipeline.safetensors.layouts import layout_named  # a GGUF needs none of these
+        from blockscale.pipeline.safetensors.run import FolderRun
+
+        _refuse_gguf_flags(arguments)
+        layout, command = layout_named(preset), command_line(quantize_model, arguments)
+        folder = _output_folder(source, output, layout.format.label)
+        writer = FolderRun(layout, folder, limit, calibrate, asked, tokenizer_pre, threads, force, command)
+        return writer.run(source, revision, dry_run, observer or Observer())
+
     recipe = Recipe(
         preset=find_preset(preset, pure),
         pure=pure,
@@ -87,23 +120,11 @@ def quantize_model(
     dialect = dialect_named(ids)
     if recipe.preset.base:
         dialect.tensor_id(recipe.preset.base, f"the preset {recipe.preset.name}")
-    limit = None if split_max_size is None else parse_size(split_max_size)
     destination = Destination(_output_path(source, output, recipe.preset, mtp), ids, limit)
     executor = local_executor(threads)
     if not dry_run:
         # Shards have other names, which only the plan will tell.
         check_destination(destination.path, force=force or limit is not None, inputs=[Path(source)])
-    asked = {
-        "text": _optional_path(calibration_text),
-        "tokens": calibration_tokens,
-        "seed": seed,
-        "statistics": _optional_path(statistics),
-        "target_size": None if target_size is None else parse_size(target_size),
-        "target_bpw": target_bpw,
-        "types": types,
-        "save_mix": _optional_path(save_mix),
-        "report": _optional_path(report),
-    }
     calibration = calibration_options(calibrate, asked, recipe, destination, imatrix, force)
     importance = None if imatrix is None else load_importance(imatrix)
 
@@ -121,6 +142,14 @@ def quantize_model(
 
     run = CalibratedRun(model, calibration, executor, thread_count(threads), force, observer or Observer())
     return run.run(recipe, make_job, destination.path, dry_run, command_line(quantize_model, arguments))
+
+
+def _refuse_gguf_flags(arguments: Mapping[str, Any]) -> None:
+    parameters = inspect.signature(quantize_model).parameters
+    given = [name for name in _GGUF_ONLY if arguments[name] not in (parameters[name].default, [], {})]
+    if given:
+        flags = ", ".join(f"--{name.replace('_', '-')}" for name in given)
+        raise BlockscaleError(f"only a GGUF has a use for {flags}; leave out that or --container safetensors")
 
 
 def _optional_path(path: str | Path | None) -> Path | None:
@@ -147,8 +176,16 @@ def _source_name(source: str | Path) -> str:
 def _output_path(source: str | Path, output: str | Path | None, preset: Preset, mtp: str) -> Path:
     if output is not None and not (os.fspath(output).endswith(os.sep) or os.path.isdir(output)):  # noqa: PTH112
         return Path(output)
-    stem = _SOURCE_SUFFIXES.sub("", _source_name(source), count=1) or "model"
-    return Path(output or "") / f"{stem}{'-MTP' if mtp == 'only' else ''}-{preset.name}.gguf"
+    return Path(output or "") / f"{_stem(source)}{'-MTP' if mtp == 'only' else ''}-{preset.name}.gguf"
+
+
+def _output_folder(source: str | Path, output: str | Path | None, type_name: str) -> Path:
+    folder = Path(f"{_stem(source)}-{type_name}" if output is None else output)
+    return folder if folder.name else folder.absolute()
+
+
+def _stem(source: str | Path) -> str:
+    return _SOURCE_SUFFIXES.sub("", _source_name(source), count=1) or "model"
 
 
 def _open_model(source: str | Path, revision: str | None, mtp: str, tokenizer_pre: str | None) -> Model:

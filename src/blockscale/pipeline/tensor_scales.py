@@ -42,6 +42,7 @@ class Scales(LazyTensor):
 
     def __init__(self, name: str, peaks: np.ndarray) -> None:
         super().__init__(name, peaks.shape, F32)
+        self.peaks = peaks
         ideal = (peaks / _NVFP4_LARGEST).astype(np.float32)
         self.values = np.where(ideal >= np.finfo(np.float32).tiny, ideal, np.float32(1))
 

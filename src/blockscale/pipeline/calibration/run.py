@@ -118,9 +118,16 @@ class CalibratedRun:
             if path.resolve() in shards:
                 raise BlockscaleError(f"{path} is a shard of the output; choose another name")
 
-    def _check_room(self, job: Job) -> None:
+    def check_output(self, job: Job) -> None:
+        """Another container overrides this and `write`."""
         for shard in job.plan.shards:
             check_destination(shard.path, force=self.force, inputs=self._inputs(job))
+
+    def write(self, job: Job) -> Result:
+        return run_job(job, self.executor, force=self.force, observer=self.observer, announce=False)
+
+    def _check_room(self, job: Job) -> None:
+        self.check_output(job)
         path = job.plan.shards[0].path
         stored = sum(file.stat().st_size for file in store_folder(path).glob("*"))
         needed, free = 2 * job.plan.size - stored, shutil.disk_usage(path.parent).free
@@ -182,7 +189,7 @@ class CalibratedRun:
             calibrated, plain = compare(
                 self.model, variants, statistics.held_out, self.threads, self.observer
             )
-        written = run_job(writing, self.executor, force=self.force, observer=self.observer, announce=False)
+        written = self.write(writing)
         errors = {tensor.name: tensor.error or 0.0 for tensor in written.tensors} | fitted.errors
         return replace(
             summarize(job.plan, errors),

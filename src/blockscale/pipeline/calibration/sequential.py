@@ -159,6 +159,8 @@ class Fitter:
         peaks = [
             largest_magnitude(read_floats(source, row, row + height)) for row in range(0, source.rows, height)
         ]
+        if fused := [self.weights.tensors[name] for name in self.planned[source.name].fused]:
+            peaks = [max(largest_magnitude(read_floats(member, 0, member.rows)) for member in fused)]
         scales = Scales(source.name, np.array(peaks) * _SCALE_HEADROOM).values
         self._stored(source.name)[1].write(0, scales)
         return scales

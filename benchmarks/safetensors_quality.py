@@ -1,0 +1,104 @@
+"""Mean KL divergence of FP4 safetensors folders from the 16-bit model, beside torchao's plain rounding.
+
+    python benchmarks/safetensors_quality.py MODEL eval.txt --calibration-text other.txt
+
+transformers loads and runs every model, in float32. Only weights are quantized, the same ones in each.
+The target is at most half of torchao's KLD, with calibration.
+"""
+
+import argparse
+import copy
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+from torchao.prototype.mx_formats.mx_tensor import MXTensor
+from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
+
+import blockscale
+
+CONTEXT = 512
+TARGET = 0.5
+
+
+def load(model: str | Path, **options: object) -> torch.nn.Module:
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **options).eval()
+
+
+def rounded_by_torchao(base: torch.nn.Module, kind: str, names: list[str]) -> torch.nn.Module:
+    """With its default scale rule for MXFP4, and a global scale for each matrix in NVFP4."""
+    model = copy.deepcopy(base)
+    for weight in map(model.get_parameter, names):
+        if kind == "NVFP4":
+            scale = per_tensor_amax_to_scale(weight.abs().max())
+            rounded = NVFP4Tensor.to_nvfp4(weight.data, per_tensor_scale=scale)
+        else:
+            rounded = MXTensor.to_mx(weight.data, torch.float4_e2m1fn_x2)
+        weight.copy_(rounded.dequantize(torch.float32))
+    return model
+
+
+def log_probabilities(model: torch.nn.Module, chunk: torch.Tensor) -> torch.Tensor:
+    """For the second half of the chunk."""
+    logits = model(input_ids=chunk[None], use_cache=False, logits_to_keep=CONTEXT // 2).logits
+    return logits[0].log_softmax(-1)
+
+
+def divergence(model: torch.nn.Module, chunks: torch.Tensor, exact: list[torch.Tensor]) -> torch.Tensor:
+    """Of each scored token."""
+    pairs = zip(chunks, exact, strict=True)
+    return torch.cat([(p.exp() * (p - log_probabilities(model, chunk))).sum(-1) for chunk, p in pairs])
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model", help="a hub id or a checkpoint folder")
+    parser.add_argument("text", type=Path, help="the text to evaluate on")
+    parser.add_argument("--calibration-text", type=Path, help="default: the model writes its own")
+    parser.add_argument("--calibration-tokens", type=int)
+    parser.add_argument("-t", "--type", dest="kinds", choices=["NVFP4", "MXFP4"], action="append")
+    parser.add_argument("--chunks", type=int, default=12, help=f"of {CONTEXT} tokens each (default: 12)")
+    return parser.parse_args()
+
+
+@torch.no_grad()
+def measure(arguments: argparse.Namespace, scratch: Path) -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
+    tokens = tokenizer(arguments.text.read_text(encoding="utf-8"), verbose=False).input_ids
+    count = min(arguments.chunks, len(tokens) // CONTEXT)
+    if count < 1:
+        raise SystemExit(f"{arguments.text} has {len(tokens)} tokens, and a chunk takes {CONTEXT}")
+    chunks, base = torch.tensor(tokens[: count * CONTEXT]).reshape(count, CONTEXT), load(arguments.model)
+    exact = [log_probabilities(base, chunk) for chunk in chunks]
+    calibration = {
+        "calibrate": True,
+        "calibration_text": arguments.calibration_text,
+        "calibration_tokens": arguments.calibration_tokens,
+    }
+
+    print("| Type | Rounding | Mean KLD | Of torchao's | Target |\n|---|---|---|---|---|", flush=True)
+    for kind in arguments.kinds or ["NVFP4", "MXFP4"]:
+        found = {}
+        for label, options in (("searched scales", {}), ("calibrated", calibration)):
+            folder = scratch / f"{kind} {label}"
+            result = blockscale.quantize_model(
+                arguments.model, folder, kind, container="safetensors", **options
+            )
+            dense = transformers.CompressedTensorsConfig(dequantize=True)
+            found[label] = divergence(load(folder, quantization_config=dense), chunks, exact)
+        names = [tensor.name for tensor in result.tensors if tensor.type == kind]
+        theirs = divergence(rounded_by_torchao(base, kind, names), chunks, exact)
+        for label, own in ({"torchao": theirs} | found).items():
+            ratio, error = own.mean() / theirs.mean(), own.std() / len(own) ** 0.5
+            verdict = ("met" if ratio <= TARGET else "missed") if label == "calibrated" else ""
+            print(
+                f"| {kind} | {label} | {own.mean():.4f} ± {error:.4f} | {ratio:.2f} | {verdict} |", flush=True
+            )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        measure(parse_arguments(), Path(folder))

@@ -1,0 +1,1 @@
+"""Quantizing into a Hugging Face folder, in the layouts of compressed-tensors."""
