@@ -21,7 +21,15 @@ SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-36
 _COMMON = {"vocab_size": 49152, "max_position_embeddings": 8192, "tie_word_embeddings": True}
 _LLAMA = _COMMON | {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192}
 _LLAMA |= {"num_attention_heads": 32, "num_key_value_heads": 8}
+_NARROW = _COMMON | {
+    "model_type": "llama",
+    "hidden_size": 256,
+    "intermediate_size": 768,
+    "num_attention_heads": 4,
+}
 CONFIGS = {
+    "shallow-llama": _NARROW | {"num_hidden_layers": 6},
+    "deep-llama": _NARROW | {"num_hidden_layers": 60},
     "wide-llama": _LLAMA | {"num_hidden_layers": 16},  # 1.1 billion weights
     "large-llama": _LLAMA | {"num_hidden_layers": 58},  # ten times SmolLM2-360M
     "large-moe": _COMMON  # 7 GB

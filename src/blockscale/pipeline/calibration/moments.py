@@ -8,6 +8,7 @@ from blockscale.ops.matmul import product
 from blockscale.pipeline.calibration.knobs import K
 
 _LARGEST_ENERGY = 1e30
+_WILDEST_MISS = 1e4  # times the median energy; one such token would decide the whole correction
 
 
 def token_weights(x: np.ndarray) -> np.ndarray:
@@ -18,7 +19,7 @@ def token_weights(x: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         energy = np.einsum("ij,ij->i", x, x)
         usable = energy < _LARGEST_ENERGY
-        usual = np.median(energy[usable]) * K("CLIP", 1) if usable.any() else 0
+        usual = np.median(energy[usable]) * K("CLIP", 4) if usable.any() else 0
         return np.where(usable, np.where(energy > usual, (usual / energy) ** K("POW", 1), 1), 0).astype(
             np.float32
         )
@@ -60,7 +61,10 @@ class Moments:
         weights = token_weights(x)
         if miss is not None:
             with np.errstate(all="ignore"):
-                weights[~(np.einsum("ij,ij->i", miss, miss) < _LARGEST_ENERGY)] = 0
+                missed = weights * np.einsum("ij,ij->i", miss, miss)
+                weights[~(missed < _LARGEST_ENERGY)] = 0
+                if (misses := missed[(weights > 0) & (missed > 0)]).size:
+                    miss = np.where((missed > _WILDEST_MISS * np.median(misses))[:, None], 0, miss)
         self._waiting.append([_weighted(part, weights) for part in (x, miss) if part is not None])
         self.tokens += np.count_nonzero(weights)
         self.overflowed += len(x) - np.count_nonzero(weights)

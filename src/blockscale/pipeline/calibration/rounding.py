@@ -9,11 +9,16 @@ import scipy.linalg
 
 from blockscale.formats import BlockFormat
 from blockscale.ops.matmul import product
-from blockscale.pipeline.calibration.knobs import K
 from blockscale.simd.buffers import address_of
 from blockscale.simd.cache import load_kernel
 
 _DEAD = 1e-4  # of the median: the least energy that a column is taken to have
+# Each diagonal entry of H grows by a share of itself, which rises with the columns per token.
+_DAMPING, _DAMPING_PER_COLUMN = 0.01, 0.3
+# It also grows by a share of the median entry. Otherwise a column with tiny inputs would be handed huge
+# weights, which spoil its block's scale.
+_EVEN_DAMPING, _EVEN_RIDGE = 0.02, 0.1
+_CORRECTION = 0.6  # the share of a fitted correction that is applied: part of it is noise
 
 
 @dataclass(frozen=True)
@@ -51,22 +56,22 @@ class Hessian:
         self._correlations = moments
         moments /= self.sizes
         moments /= self.sizes[:, None]
-        self._damping = K("DAMP", 0.01) + K("SHRINK", 0.3) * self.columns / self.tokens
+        self._damping = _DAMPING + _DAMPING_PER_COLUMN * self.columns / self.tokens
         self._factors: dict[tuple[int, ...], Factor] = {}
 
-    def _damped(self, order: np.ndarray, damping: float) -> np.ndarray:
+    def _damped(self, order: np.ndarray, even: float) -> np.ndarray:
         matrix = self._correlations.take(order, axis=0).take(order, axis=1)
-        matrix /= 1 + damping
-        np.fill_diagonal(matrix, 1)
+        np.fill_diagonal(
+            matrix, 1 + self._damping + even * np.median(self.sizes) ** 2 / self.sizes[order] ** 2
+        )
         return matrix.T  # the same, in the order that LAPACK works in
 
     def solve(self, right: np.ndarray) -> np.ndarray:
         """H⁻¹ right, shrunk towards 0."""
-        damping = self._damping * K("RIDGE", 1)
-        damped = self._damped(np.arange(self.columns), damping)
+        damped = self._damped(np.arange(self.columns), _EVEN_RIDGE)
         lower = scipy.linalg.cho_factor(damped, lower=True, overwrite_a=True, check_finite=False)
         solution = scipy.linalg.cho_solve(lower, right / self.sizes[:, None], check_finite=False)
-        return solution * (float(K("ALPHA", 1) / (1 + damping)) / self.sizes[:, None])
+        return solution * (_CORRECTION / self.sizes[:, None])
 
     def factor(self, fmt: BlockFormat) -> Factor:
         return self._factor((fmt.group_size, 256) if fmt.block_size == 256 else (fmt.group_size,))
@@ -79,7 +84,7 @@ class Hessian:
         if key not in self._factors:
             order = self._order(key)
             lower = scipy.linalg.cholesky(
-                self._damped(order[::-1], self._damping), lower=True, overwrite_a=True, check_finite=False
+                self._damped(order[::-1], _EVEN_DAMPING), lower=True, overwrite_a=True, check_finite=False
             )
             upper = lower[::-1, ::-1] * self.sizes[order, None]
             self._factors[key] = Factor(
@@ -88,11 +93,11 @@ class Hessian:
         return self._factors[key]
 
     def _order(self, nested_runs: tuple[int, ...]) -> np.ndarray:
-        """Large columns go first, while most others can make up for them. Those that share a scale stay together."""
+        """Large columns first, while others can make up for them. Those that share a scale stay together."""
         order = np.arange(self.columns)
         for inner, outer in itertools.pairwise((1, *nested_runs, self.columns)):
             runs = order.reshape(-1, outer // inner, inner)
-            ranks = np.argsort(-(self.sizes[runs] ** K("ORD", 2)).sum(axis=2), axis=1, kind="stable")
+            ranks = np.argsort(-(self.sizes[runs] ** 2).sum(axis=2), axis=1, kind="stable")
             order = np.take_along_axis(runs, ranks[..., None], axis=1).ravel()
         return order
 
@@ -121,16 +126,8 @@ def round_rows(weights: np.ndarray, fmt: BlockFormat, factor: Factor) -> Rounded
             square[...] = factor.feedback[part, part]
             if first:
                 carried = product(np.ascontiguousarray(factor.feedback[:first, part].T), errors[:first], 1)
-        arrays = (
-            w[part],
-            carried,
-            square,
-            costs[part],
-            errors[part],
-            levels[part],
-            parameters[first // fmt.group_size :],
-        )
-        kernel(rows, width, *map(address_of, (*arrays, losses)))
+        results = errors[part], levels[part], parameters[first // fmt.group_size :], losses
+        kernel(rows, width, *map(address_of, (w[part], carried, square, costs[part], *results)))
 
     levels = np.ascontiguousarray(levels[np.argsort(order), :count].T).reshape(-1, fmt.block_size)
     by_group = (
