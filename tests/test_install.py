@@ -14,6 +14,10 @@ from blockscale.files.gguf_reader import read_gguf
 ROOT = Path(__file__).parent.parent
 
 
+def digest(tensor):
+    return f"{tensor.format.ggml_id}:{hashlib.sha256(tensor.read(0, tensor.rows)).hexdigest()[:16]}"
+
+
 def test_a_wheel_and_a_git_url_each_run_the_main_job(tmp_path):
     if not (ROOT / ".git").exists():
         missing("this is not a git checkout")
@@ -33,10 +37,7 @@ def test_a_wheel_and_a_git_url_each_run_the_main_job(tmp_path):
         assert "torch" not in run(tools / "pip", "freeze")
         run(tools / "blockscale", "quantize", "HuggingFaceTB/SmolLM2-135M-Instruct")
         output = tmp_path / "SmolLM2-135M-Instruct-Q4_0_ROCMFP4.gguf"
-        digests = {
-            tensor.name: f"{tensor.format.ggml_id}:{hashlib.sha256(tensor.read(0, tensor.rows)).hexdigest()[:16]}"
-            for tensor in read_gguf(output).tensors
-        }
+        digests = {tensor.name: digest(tensor) for tensor in read_gguf(output).tensors}
         assert digests == expected
         assert "Paris" in run(
             tools / "blockscale",

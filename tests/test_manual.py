@@ -27,8 +27,8 @@ def test_links():
 
 
 def test_public_names():
-    promised = """BlockscaleError LanguageModel QuantizedTensor cumsum decode encode layer_norm linear load log_softmax
-    logsumexp matmul mean pack quantize_model rms_norm row_kernel softmax sum var"""
+    promised = """BlockscaleError LanguageModel QuantizedTensor cumsum decode encode layer_norm linear
+    load log_softmax logsumexp matmul mean pack quantize_model rms_norm row_kernel softmax sum var"""
     assert sorted(blockscale.__all__) == promised.split()
     assert all(callable(getattr(blockscale, name)) for name in blockscale.__all__)
     assert blockscale.tiling.__all__ == ["Plan", "Prepared", "plan", "prepare", "tune"]

@@ -73,7 +73,7 @@ def _list_presets(context: click.Context, _parameter: click.Parameter, wanted: b
 @click.option(
     "--calibration-text", metavar="FILE", help="Plain text or JSON Lines.  [default: the model writes it]"
 )
-@click.option("--calibration-tokens", type=int, metavar="N", help="How many to fit on.  [default: 32768]")
+@click.option("--calibration-tokens", type=int, metavar="N", help="How many to fit on.  [default: 16384]")
 @click.option("--seed", type=int, metavar="N", help="For the text that the model writes.  [default: 0]")
 @click.option(
     "--statistics", metavar="FILE", help="Keep the text and the survey here, or reuse them from here."

@@ -53,7 +53,8 @@ def json_file(name: str, content: dict[str, Any]) -> File:
 
 def lay_out(groups: Sequence[Sequence[Entry]], limit: int) -> tuple[list[File], dict[str, Place]]:
     """Files of at most `limit` bytes, and an index if there are several. A group is never split."""
-    shards, files, places = _split(groups, limit), [], {}
+    shards, files = _split(groups, limit), []
+    places: dict[str, Place] = {}
     for index, entries in enumerate(shards):
         table, begins, end = dict(_METADATA), {}, 0
         # The format allows no gaps, so only this order aligns every tensor.

@@ -5,9 +5,9 @@ import numpy as np
 from blockscale.formats import BF16
 from blockscale.kernels.codec import encode_rows
 from blockscale.ops.matmul import product
-from blockscale.pipeline.calibration.knobs import K
 
 _LARGEST_ENERGY = 1e30
+_FULL_WEIGHT_UP_TO = 4  # times the median token's energy
 _WILDEST_MISS = 1e4  # times the median energy; one such token would decide the whole correction
 
 
@@ -19,14 +19,12 @@ def token_weights(x: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         energy = np.einsum("ij,ij->i", x, x)
         usable = energy < _LARGEST_ENERGY
-        usual = np.median(energy[usable]) * K("CLIP", 4) if usable.any() else 0
-        return np.where(usable, np.where(energy > usual, (usual / energy) ** K("POW", 1), 1), 0).astype(
-            np.float32
-        )
+        usual = np.median(energy[usable]) * _FULL_WEIGHT_UP_TO if usable.any() else 0
+        return np.where(usable, np.where(energy > usual, usual / energy, 1), 0).astype(np.float32)
 
 
 def _weighted(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """As bf16, which multiplies twice as fast on some CPUs, and errs far less than any rounding of weights."""
+    """As bf16, which multiplies twice as fast on some CPUs, and errs far less than the weights will."""
     if not weights.all():
         x = np.where(weights[:, None] > 0, x, 0)
     return encode_rows(x * np.sqrt(weights)[:, None], BF16).data.view(BF16.dtype)
@@ -43,7 +41,7 @@ class Energies:
         weights = token_weights(x)
         usable = x if weights.all() else np.where(weights[:, None] > 0, x, 0)
         self.sums += np.einsum("i,ij,ij->j", weights, usable, usable)
-        self.tokens += np.count_nonzero(weights)
+        self.tokens += int(np.count_nonzero(weights))
 
 
 class Moments:
@@ -66,8 +64,8 @@ class Moments:
                 if (misses := missed[(weights > 0) & (missed > 0)]).size:
                     miss = np.where((missed > _WILDEST_MISS * np.median(misses))[:, None], 0, miss)
         self._waiting.append([_weighted(part, weights) for part in (x, miss) if part is not None])
-        self.tokens += np.count_nonzero(weights)
-        self.overflowed += len(x) - np.count_nonzero(weights)
+        self.tokens += int(np.count_nonzero(weights))
+        self.overflowed += len(x) - int(np.count_nonzero(weights))
         if sum(len(parts[0]) for parts in self._waiting) >= self.TOKENS_PER_PRODUCT:
             self._multiply()
 

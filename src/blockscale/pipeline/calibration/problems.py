@@ -13,7 +13,6 @@ import numpy as np
 
 from blockscale.models.forward.network import EMBEDDING, Network
 from blockscale.pipeline.calibration.folding import fold
-from blockscale.pipeline.calibration.knobs import K
 from blockscale.pipeline.calibration.moments import Energies, Moments
 from blockscale.pipeline.calibration.rounding import Hessian, floored
 from blockscale.pipeline.calibration.sublayer import Sublayer, is_routed
@@ -21,6 +20,7 @@ from blockscale.pipeline.calibration.tensors import matrices_of
 from blockscale.runtime.layerwise import Recorder, run_batches, run_chunks
 
 _EXPERT_MOMENTS_BYTES = 2**29  # more experts than fit in this take several passes
+_LOOK_UP_SHARE = 0.3  # of the median input energy, added to a tied head's Hessian
 _PRIOR_TOKENS = 32  # an expert's own input sizes count once it has seen more than about this
 
 
@@ -44,7 +44,7 @@ class Original(NamedTuple):
 
 
 def run_and_fold(sublayer: Sublayer, original: Original) -> list[str]:
-    """Fill `original.after`, which may be `before`. Then fold scales into the weights, and name those changed."""
+    """Fill `original.after`. Then fold scales into the weights, and name those that changed."""
     energies: dict[tuple[str, int | None], Energies] = {}
     watched = {
         *sublayer.exits,
@@ -81,11 +81,11 @@ def stages(
 
 
 def head_problem(network: Network, stream: np.ndarray, original: np.ndarray | None = None) -> Problem:
-    """A tied head is also looked up, so every direction counts somewhat, and it must stay near its weights."""
+    """A tied head is also looked up, so every direction counts, and it must stay near its weights."""
     if network.head_name != EMBEDDING:
         hessian, transform = _normed_inputs(network, network.final_norm, stream, original)
         return Problem(network.head_name, 0, hessian, None, transform)
-    return Problem(EMBEDDING, 0, _normed_inputs(network, network.final_norm, stream, None, K("TIED", 0.3))[0])
+    return Problem(EMBEDDING, 0, _normed_inputs(network, network.final_norm, stream, None, _LOOK_UP_SHARE)[0])
 
 
 def watched_problem(
@@ -136,7 +136,8 @@ def _routed_entries(
         stream,
         watcher=lambda name, x, expert: seen[expert].add(x) if name == names[0] else None,
     )
-    usual = floored(sum(own.sums for own in seen.values()) / max(1, sum(own.tokens for own in seen.values())))
+    tokens = sum(own.tokens for own in seen.values())
+    usual = floored(sum((own.sums for own in seen.values()), np.zeros(network.width)) / max(1, tokens))
     problems = []
     for expert in range(network.experts):
         own = seen[expert]

@@ -98,7 +98,8 @@ def _solve_slab(slab: Slab) -> Solved:
         )
     if not np.isfinite(error):
         raise BlockscaleError(
-            f"{slab.source.name} overflows {slab.format.label}; give it a wider type with --tensor-type (bf16 or f32)"
+            f"{slab.source.name} overflows {slab.format.label}; "
+            "give it a wider type with --tensor-type (bf16 or f32)"
         )
     return Solved(slab.source.name, slab.start, data, error * slab.divisor**2, energy * slab.divisor**2)
 

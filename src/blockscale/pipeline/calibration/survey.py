@@ -134,7 +134,8 @@ class Survey:
 
     def _probes(self, all_stages: Iterable[list[Problem]]) -> dict[str, LazyTensor]:
         """Each matrix in the probe type. Every type's loss is noted on the way."""
-        sources, parts = self.weights.tensors, defaultdict(dict)
+        sources = self.weights.tensors
+        parts: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
         for stage in all_stages:
             problems = [problem for problem in stage if self._has_a_choice(sources[problem.name])]
             for part in solve(
