@@ -126,6 +126,10 @@ def quantize_model(
         # Shards have other names, which only the plan will tell.
         check_destination(destination.path, force=force or limit is not None, inputs=[Path(source)])
     calibration = calibration_options(calibrate, asked, recipe, destination, imatrix, force)
+    if calibration and mtp == "only":
+        raise BlockscaleError(
+            "calibration runs the whole model, and --mtp only leaves most of it out; drop one of them"
+        )
     importance = None if imatrix is None else load_importance(imatrix)
 
     model = _open_model(source, revision, mtp, tokenizer_pre)

@@ -26,7 +26,8 @@ def upgrades(menus: Menus, room: float) -> Iterator[Mix]:
 
     Gives the mix before the first change and after each: always the same object.
     """
-    mix, queue = smallest_mix(menus), []
+    mix = smallest_mix(menus)
+    queue: list[tuple[float, str, Choice]] = []
     room -= sum(choice.size for choice in mix.values())
 
     def offer(name: str) -> None:

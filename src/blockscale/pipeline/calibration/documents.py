@@ -16,7 +16,7 @@ _PASSAGE = 1024  # characters
 _LARGEST_RECORD = 2**24
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _JSON_START = re.compile(r'[\s\[]*\{\s*"[^"\n]*"\s*:')
-_BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
+_BETWEEN_RECORDS = re.compile(r"(?:[\s,\ufeff]|(?://|#|```).*\n)*+")  # comments and Markdown fences too
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 _TEXT_FIELDS = ("text", "content", "body", "document", "article", "code")
@@ -47,12 +47,14 @@ def read_passages(path: Path, warn: Callable[[str], None]) -> Iterator[Passage]:
     blocks = text_blocks(path, warn)
     first = next(blocks, "")
     whole = itertools.chain([first], blocks)
-    named_json = path.suffix.lower() in _JSON_SUFFIXES and first.lstrip()[:1] in ("{", "[", '"')
+    named_json = path.suffix.lower() in _JSON_SUFFIXES and first.lstrip().startswith(
+        ("{", "[", '"', "//", "#", "```")
+    )
     if not (named_json or _JSON_START.match(first)):
         yield from _cut(whole)
         return
     found = skipped = 0
-    for record in _conversations_joined(_records(whole, path)):
+    for record in _conversations_joined(_records(itertools.chain(whole, ["\n"]), path)):
         documents = list(_documents(record))
         found, skipped = found + len(documents), skipped + (not documents)
         for document in documents:
@@ -95,9 +97,9 @@ def _records(blocks: Iterator[str], path: Path) -> Iterator[Any]:
             if not (text or more):
                 return
             if not more or len(text) > _LARGEST_RECORD:
+                cause = "is not valid JSON" + (f", or is over {_LARGEST_RECORD:,} characters" if more else "")
                 raise BlockscaleError(
-                    f"{path}: the record at line {lines:,} is not valid JSON, or is longer than "
-                    f"{_LARGEST_RECORD:,} characters; mend or remove it"
+                    f"{path}: the record at line {lines:,} {cause}; mend or remove it"
                 ) from None
             text += more
         else:

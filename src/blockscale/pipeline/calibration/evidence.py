@@ -1,6 +1,6 @@
 """What calibration achieved: KL divergence from the source on text that it was not fitted to."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -51,7 +51,7 @@ def plainly_rounded(job: Job, executor: Executor) -> dict[str, LazyTensor]:
 
 def compare(
     source: Model,
-    variants: list[Mapping[str, LazyTensor]],
+    variants: Sequence[Mapping[str, LazyTensor]],
     chunks: np.ndarray,
     threads: int,
     observer: Observer,

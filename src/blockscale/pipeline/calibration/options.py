@@ -22,7 +22,7 @@ from blockscale.formats import (
 from blockscale.pipeline.job import Destination
 from blockscale.pipeline.recipe import Recipe
 
-DEFAULT_TOKENS = 32768
+DEFAULT_TOKENS = 16384
 _MOST_TOKENS = 2**22
 # Every fork loads these.
 _USUAL_TYPES = tuple(fmt for fmt in BLOCK_FORMATS if fmt not in (Q2_0_ROCMFPX, MXFP4, NVFP4))
@@ -88,7 +88,8 @@ def calibration_options(
     ):
         if wrong:
             raise BlockscaleError(message)
-    options = Options(**given | {"types": _parse_types(given.get("types"), destination.ids)})
+    given["types"] = _parse_types(given.get("types"), destination.ids)
+    options = Options(**given)
     if options.text and not options.text.is_file():
         raise BlockscaleError(f"the calibration text {options.text} is not a file; check the path")
     taken = [destination.path, *filter(None, [options.text])]

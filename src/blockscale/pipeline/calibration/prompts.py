@@ -106,7 +106,7 @@ _OTHER_LANGUAGES = (
     "في عام {year} بدأت",
 )
 # Taken in turn, so that even a short text has this balance.
-_ROTATION = (
+_ROTATION: tuple[tuple[str, ...], ...] = (
     *(_ENCYCLOPEDIA, _NEWS, _ENCYCLOPEDIA, _REQUESTS, _ENCYCLOPEDIA, _OTHER_PROSE, _CODE),
     *(_ENCYCLOPEDIA, _NEWS, _ENCYCLOPEDIA, _OTHER_LANGUAGES, _ENCYCLOPEDIA, _OTHER_PROSE, _ENCYCLOPEDIA),
 )

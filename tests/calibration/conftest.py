@@ -1,0 +1,12 @@
+import pytest
+from calibrating import tiny_gguf, write_text
+
+
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    return tiny_gguf("llama", tmp_path_factory.mktemp("source"))
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    return write_text(tmp_path_factory.mktemp("text"))

@@ -1,0 +1,183 @@
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from calibrating import Stages, calibrate, names_in, prose, stock_divergence, tiny_gguf
+from quantizing import add_byte_tokenizer, exit_code, runnable_parts, true_weights, types, write_model
+
+from blockscale.errors import BlockscaleError
+from blockscale.files.gguf_reader import read_gguf
+from blockscale.pipeline.quantize import quantize_model
+from blockscale.tokenizer.tokenizer import Tokenizer
+
+CASES = {
+    "dense": ("llama", {}),
+    "biased and tied": ("llama-biased-tied", {"pure": True}),
+    "experts": ("qwen3moe", {}),
+    "hybrid experts": ("qwen35moe", {}),
+    "mtp": ("qwen35", {}),
+    "gemma3": ("gemma3", {}),
+    "gpt2": ("gpt2", {}),
+    "tensor scales": ("qwen3", {"preset": "NVFP4"}),
+    "experts' tensor scales": ("mixtral", {"preset": "NVFP4"}),
+    "split": ("qwen2", {"split_max_size": "40kB"}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_llama_cpp_runs_the_file_and_finds_it_closer_than_plain_rounding(case, text, tmp_path):
+    name, options = CASES[case]
+    source = tiny_gguf(name, tmp_path, mtp=case == "mtp")
+    result = calibrate(source, tmp_path / "tuned.gguf", text, calibration_tokens=4096, **options)
+    tuned, plain = result.files[0], quantize_model(source, tmp_path / "plain.gguf", **options).files[0]
+    assert types(tuned) == types(plain)
+    assert (len(result.files) > 1) == (case == "split")
+    assert any(name.endswith(".scale") for name in types(tuned)) == ("scales" in case)
+    assert result.size == sum(file.stat().st_size for file in result.files)
+    assert not [path for path in tmp_path.iterdir() if path.suffix in (".calibration", ".partial")]
+
+    tokens = Tokenizer(read_gguf(source)).encode(prose(200, seed=1))[:250]
+    ours, theirs = (stock_divergence(source, file, tokens) for file in (tuned, plain))
+    assert ours < 0.9 * theirs
+    # On other tokens, and only late in each chunk.
+    assert ours / 3 < result.calibration.kld.mean < ours * 3
+    assert theirs / 3 < result.calibration.plain_kld.mean < theirs * 3
+    if case == "mtp":
+        ours, theirs = (stock_divergence(source, file, tokens, mtp=True) for file in (tuned, plain))
+        assert ours < theirs
+
+
+@pytest.mark.parametrize(("name", "options"), [("llama", {"target_bpw": 5}), ("qwen35moe", {})])
+def test_the_bytes_depend_on_the_seed_and_not_on_the_threads(name, options, tmp_path):
+    source = tiny_gguf(name, tmp_path)
+    one, three, other = (
+        calibrate(source, tmp_path / "out.gguf", None, calibration_tokens=512, force=True, **options, **own)
+        .files[0]
+        .read_bytes()
+        for own in ({"threads": 1}, {"threads": 3}, {"seed": 1})
+    )
+    assert one == three != other
+
+
+def test_a_checkpoint_calibrates_as_well_as_its_gguf(source, text, tmp_path):
+    direct, indirect = (
+        calibrate(own, tmp_path / "out.gguf", text, force=True).calibration.kld.mean
+        for own in (source.with_suffix(""), source)
+    )
+    assert direct == pytest.approx(indirect, rel=0.25)
+
+
+def test_progress_reaches_every_total(source, tmp_path):
+    stages = Stages()
+    calibrate(source, tmp_path / "out.gguf", None, calibration_tokens=256, target_bpw=5, observer=stages)
+    assert list(stages.seen) == ["Writing text", "Surveying", "Calibrating", "Checking", "Writing"]
+    assert all(first == 0 and done == total for first, done, total in stages.seen.values())
+
+
+KILLED = """
+import os, signal, sys
+from blockscale.pipeline.observer import Observer
+from blockscale.pipeline.quantize import quantize_model
+
+class Killer(Observer):
+    def started(self, stage, done, total):
+        self.left = 3 if stage == "Calibrating" else float("inf")
+    def advanced(self, weights):
+        self.left -= 1
+        if not self.left:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+source, output, text, mix = sys.argv[1:]
+quantize_model(
+    source, output, calibration_text=text, calibration_tokens=2048, target_bpw=5, save_mix=mix,
+    observer=Killer()
+)
+"""
+
+
+def test_a_killed_run_resumes_and_gives_the_same_bytes(source, text, tmp_path):
+    output, mix, stages = tmp_path / "out.gguf", tmp_path / "mix.txt", Stages()
+    killed = subprocess.run([sys.executable, "-c", KILLED, source, output, text, mix], capture_output=True)
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    assert names_in(tmp_path) == ["out.gguf.calibration"]
+    calibrate(source, output, text, target_bpw=6, dry_run=True)
+    calibrate(source, output, text, target_bpw=5, save_mix=mix, observer=stages)
+    assert "Surveying" not in stages.seen
+    assert stages.seen["Calibrating"] == [3, 5, 5]
+    assert names_in(tmp_path) == ["mix.txt", "out.gguf"]
+    whole = calibrate(source, tmp_path / "whole.gguf", text, target_bpw=5).files[0]
+    assert output.read_bytes() == whole.read_bytes()
+
+
+def edited_model(path, edit, architecture="llama", **options):
+    keys, tensors = runnable_parts(architecture, layers=1, **options)
+    edit(keys, tensors)
+    return write_model(path, tensors, architecture, keys, add_byte_tokenizer)
+
+
+def test_an_expert_that_no_token_reaches_falls_back_alone(text, tmp_path):
+    def shun_an_expert(keys, tensors):
+        keys["expert_used_count"] = 1
+        router = tensors["blk.0.ffn_gate_inp.weight"]
+        router[1], router[2] = -router[0], 0  # one of the first two always wins
+
+    source = edited_model(tmp_path / "source.gguf", shun_an_expert, experts=3)
+    result = calibrate(source, tmp_path / "out.gguf", text, calibration_tokens=512)
+    (warning,) = result.warnings
+    assert "(expert 2)" in warning and "(expert 0)" not in warning and "(expert 1)" not in warning
+    name = "blk.0.ffn_down_exps.weight"
+    exact, rounded = (true_weights(file)[name][2] for file in (source, result.files[0]))
+    assert np.linalg.norm(rounded - exact) < 0.12 * np.linalg.norm(exact)
+    assert result.calibration.kld.mean < result.calibration.plain_kld.mean
+
+
+@pytest.mark.parametrize("options", [{}, {"target_bpw": 5}])
+def test_eight_tokens_give_a_usable_model(options, tmp_path):
+    def kill_columns(_, tensors):
+        tensors["blk.0.attn_norm.weight"][:40] = tensors["blk.0.ffn_up.weight"][::3] = 0
+
+    source, text = edited_model(tmp_path / "source.gguf", kill_columns), tmp_path / "short.txt"
+    text.write_text("abcd")
+    result = calibrate(source, tmp_path / "tuned.gguf", text, **options)
+    assert (result.calibration.tokens, result.calibration.kld) == (8, None)
+    assert "only 8 of the 2,048 tokens" in result.warnings[0]
+    plain, tokens = quantize_model(source, tmp_path / "plain.gguf").files[0], list(range(40, 140))
+    assert stock_divergence(source, result.files[0], tokens) < 2 * stock_divergence(source, plain, tokens)
+
+
+@pytest.mark.parametrize("options", [{}, {"target_bpw": 5}])
+def test_an_overflow_in_a_late_chunk_keeps_the_statistics_so_far(options, tmp_path):
+    def explode_on_a_tilde(_, tensors):
+        embedding, gains = tensors["token_embd.weight"], tensors["blk.0.attn_norm.weight"]
+        embedding[:, 0], embedding[3 + ord("~"), 0], gains[0] = 0, 1, 1e30
+
+    source, text = edited_model(tmp_path / "source.gguf", explode_on_a_tilde), tmp_path / "late.txt"
+    text.write_text(prose(150) + "~" + "x" * 200, encoding="utf-8")
+    result = calibrate(source, tmp_path / "out.gguf", text, **options)
+    assert any("overflowed" in warning and "blk.0." in warning for warning in result.warnings)
+    assert all(np.isfinite(values).all() for values in true_weights(result.files[0]).values())
+    assert result.calibration.kld.mean < result.calibration.plain_kld.mean
+
+
+def test_a_draft_file_is_refused(text, tmp_path):
+    with pytest.raises(BlockscaleError, match="--mtp only"):
+        calibrate(tiny_gguf("qwen35", tmp_path, mtp=True), tmp_path / "out.gguf", text, mtp="only")
+
+
+def test_a_nan_weight_is_named(text, tmp_path):
+    def spoil(_, tensors):
+        tensors["blk.0.ffn_up.weight"][5, 5] = np.nan
+
+    with pytest.raises(BlockscaleError, match=r"blk\.0\.ffn_up\.weight.*NaN"):
+        calibrate(edited_model(tmp_path / "source.gguf", spoil), tmp_path / "out.gguf", text)
+    assert not (tmp_path / "out.gguf").exists()
+
+
+def test_an_unknown_architecture_points_to_imatrix(tmp_path, capsys):
+    source = edited_model(tmp_path / "source.gguf", lambda *_: None, "falcon")
+    assert exit_code("quantize", source, "-o", tmp_path / "out.gguf", "--calibrate") == 1
+    message = capsys.readouterr().err
+    assert "falcon" in message and "--imatrix" in message
+    assert names_in(tmp_path) == ["source.gguf"]

@@ -1,0 +1,100 @@
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from tiny_models import MODELS, TOKENS, reference_logits, save_tiny_model
+
+from blockscale.formats import BLOCK_FORMATS, Q4_0
+from blockscale.models.architecture import network_for
+from blockscale.models.forward.weights import Weights
+from blockscale.models.source import open_model
+from blockscale.pipeline.calibration.budget import Choice, best_mix, smallest_mix
+from blockscale.pipeline.calibration.problems import Original, run_and_fold
+from blockscale.pipeline.calibration.rounding import Hessian, round_rows
+from blockscale.pipeline.calibration.sublayer import Sublayer
+from blockscale.pipeline.calibration.tensors import read_floats
+from blockscale.runtime.engine import Engine
+from blockscale.runtime.layerwise import embed_chunks
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if "vision" not in name])
+def test_folding_changes_the_weights_and_not_the_function(name, tmp_path):
+    expected = reference_logits(save_tiny_model(name, tmp_path))
+    model = open_model(tmp_path)
+    network = network_for(model, Weights(model, 1))
+    before = dict(network.weights.tensors)
+    stream = embed_chunks(network, np.random.default_rng(1).integers(0, 300, (2, 64)))
+    for index, half in itertools.product(range(network.layers), (0, 1)):
+        sublayer = Sublayer(network, index, half)
+        changed = run_and_fold(sublayer, Original(stream, stream))
+        assert {*sublayer.entries, f"{sublayer.norm}.weight"} <= set(changed)
+        for own in (name for name in changed if name.endswith("weight")):
+            old, new = (read_floats(t, 0, t.rows) for t in (before[own], network.weights.tensors[own]))
+            assert not np.allclose(old, new, rtol=0.01), own
+    engine = Engine(replace(model, tensors=list(network.weights.tensors.values())), 1)
+    found = engine.logits(engine.session(len(TOKENS)).feed(TOKENS))
+    np.testing.assert_allclose(found, expected, atol=0.01 * expected.std())
+
+
+@pytest.mark.parametrize("fmt", BLOCK_FORMATS, ids=lambda fmt: fmt.name)
+def test_rounding_gives_valid_blocks_with_the_reported_loss_and_beats_plain(fmt):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(4096, 64)) @ random.normal(size=(64, 512)) + 2 * random.normal(size=(4096, 512))
+    x *= random.lognormal(0, 0.5, 512)
+    weights = random.normal(0, 0.1, (21, 512)).astype(np.float32)
+    factor = Hessian((x.T @ x).astype(np.float32), len(x)).factor(fmt)
+    rounded = round_rows(weights, fmt, factor)
+    assert not fmt.invalid_blocks(rounded.data).any()
+
+    error = (weights - fmt.decode(rounded.data)).astype(np.float64)
+    loss = (np.square(error[:, factor.order] @ factor.feedback) * factor.costs).sum()
+    assert rounded.loss == pytest.approx(loss, rel=1e-3)
+    plain = weights - fmt.decode(fmt.encode(weights))
+    assert np.square(x @ error.T).sum() < 0.6 * np.square(x @ plain.T).sum()
+
+
+@pytest.mark.parametrize("fmt", BLOCK_FORMATS, ids=lambda fmt: fmt.name)
+def test_eight_tokens_for_256_columns_with_some_dead(fmt):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(8, 256)).astype(np.float32)
+    x[:, 32:64] = x[:, ::7] = 0
+    weights = random.normal(0, 0.1, (16, 256)).astype(np.float32)
+    weights[3] = 0
+    data = round_rows(weights, fmt, Hessian(x.T @ x, len(x)).factor(fmt)).data
+    assert not fmt.invalid_blocks(data).any()
+    assert abs(fmt.decode(data)[3]).max() < 1e-3
+    error, plain = (weights - fmt.decode(own) for own in (data, fmt.encode(weights)))
+    for columns in (slice(None), slice(32, 64)):
+        assert np.linalg.norm(error[:, columns]) < 1.5 * np.linalg.norm(plain[:, columns])
+
+
+def least_cost(menus, room):
+    """Over every mix: the cheapest of each total size, one tensor at a time."""
+    best = np.zeros(room + 1)
+    for menu in menus.values():
+        best = np.min([np.r_[np.full(c.size, np.inf), best + c.cost][: room + 1] for c in menu], axis=0)
+    return best[room]
+
+
+@pytest.mark.parametrize(
+    ("tensors", "usual", "worst"), [(2, 1.000001, 1.000001), (6, 1.03, 1.3), (60, 1.005, 1.06)]
+)
+def test_the_budget_comes_close_to_an_exhaustive_search(tensors, usual, worst):
+    ratios = []
+    for seed in range(40):
+        random, menus = np.random.default_rng(seed), {}
+        for number in range(tensors):
+            weights, sensitivity = (
+                int(random.choice([1, 3, 8])) if number else 2 * tensors,
+                random.lognormal(),
+            )
+            costs = {bits: sensitivity * 4.0**-bits * random.uniform(0.7, 1.4) for bits in (3, 4, 5, 8)}
+            menus[str(number)] = [Choice(weights * bits, cost, Q4_0) for bits, cost in costs.items()]
+        room = int(sum(choice.size for choice in smallest_mix(menus).values()) * random.uniform(1, 2.8))
+        mix = best_mix(menus, room)
+        assert all(mix[name] in menu for name, menu in menus.items())
+        assert sum(choice.size for choice in mix.values()) <= room
+        ratios.append(sum(choice.cost for choice in mix.values()) / least_cost(menus, room))
+    assert np.mean(ratios) < usual
+    assert max(ratios) < worst
