@@ -188,3 +188,19 @@ def test_flags_that_make_no_sense_are_refused(source, flags, message, tmp_path, 
     assert exit_code("quantize", source, "-o", tmp_path, *flags.split()) == 1
     assert message in capsys.readouterr().err
     assert not names_in(tmp_path)
+
+
+def test_rows_that_fit_no_listed_type_get_their_fallbacks_and_not_the_preset(run):
+    result = run(target_bpw=7.5, types="q4_k,q6_k")
+    assert matrix_types(result) == {"q5_0", "q8_0"}
+    assert 7.2 < result.bits_per_weight <= 7.5
+
+
+def test_more_bits_than_any_type_has_are_refused(run):
+    with pytest.raises(BlockscaleError, match="up to 32"):
+        run(target_bpw=1e308)
+
+
+def test_statistics_of_another_tokenizer_are_refused(run):
+    with pytest.raises(BlockscaleError, match="another model"):
+        run(target_bpw=5, tokenizer_pre="qwen2")

@@ -19,6 +19,7 @@ from blockscale.pipeline.calibration.survey import Costs
 
 _KIND, _VERSION = "blockscale calibration statistics", 1
 _LARGEST_FILE = 2**27
+_TOKENIZER_KEYS = ("tokenizer.ggml.pre", "tokenizer.chat_template")  # they can change while the weights stay
 
 
 @dataclass
@@ -42,6 +43,8 @@ def _checksum(content: dict[str, object]) -> str:
 def statistics_key(model: Model, options: Options) -> str:
     """From a row of every tensor, so that a copy of the model in another place has the same key."""
     digest = hashlib.sha256(repr((options.tokens, options.seed)).encode())
+    for name in _TOKENIZER_KEYS:
+        digest.update(ascii(name in model.metadata and model.metadata[name].value).encode())
     for tensor in sorted(model.tensors, key=lambda tensor: tensor.name):
         digest.update(ascii((tensor.name, tensor.rows, tensor.columns)).encode())
         digest.update(tensor.read(tensor.rows // 2, tensor.rows // 2 + 1).tobytes())

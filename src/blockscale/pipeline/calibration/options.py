@@ -1,6 +1,5 @@
 """What the user asked of calibration, checked before any model is opened."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +23,7 @@ from blockscale.pipeline.recipe import Recipe
 
 DEFAULT_TOKENS = 16384
 _MOST_TOKENS = 2**22
+_MOST_BITS = 32
 # Every fork loads these.
 _USUAL_TYPES = tuple(fmt for fmt in BLOCK_FORMATS if fmt not in (Q2_0_ROCMFPX, MXFP4, NVFP4))
 
@@ -47,8 +47,10 @@ class Options:
             raise BlockscaleError(f"the seed is {self.seed!r}; give a whole number, 0 or more")
         if self.target_size is not None and self.target_bpw is not None:
             raise BlockscaleError("--target-size and --target-bpw both set the size; give one of them")
-        if self.target_bpw is not None and not 0 < self.target_bpw < math.inf:
-            raise BlockscaleError(f"--target-bpw is {self.target_bpw}; give a positive number such as 4.5")
+        if self.target_bpw is not None and not 0 < self.target_bpw <= _MOST_BITS:
+            raise BlockscaleError(
+                f"--target-bpw is {self.target_bpw}; give a positive number up to {_MOST_BITS}, such as 4.5"
+            )
 
     @property
     def has_target(self) -> bool:

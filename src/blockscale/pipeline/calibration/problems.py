@@ -5,7 +5,7 @@ the original model. So it also makes up for some of the error before it.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -43,7 +43,9 @@ class Original(NamedTuple):
     after: np.ndarray
 
 
-def run_and_fold(sublayer: Sublayer, original: Original) -> list[str]:
+def run_and_fold(
+    sublayer: Sublayer, original: Original, may_change: Callable[[Collection[str]], bool] = lambda _: True
+) -> list[str]:
     """Fill `original.after`. Then fold scales into the weights, and name those that changed."""
     energies: dict[tuple[str, int | None], Energies] = {}
     watched = {
@@ -57,6 +59,8 @@ def run_and_fold(sublayer: Sublayer, original: Original) -> list[str]:
 
     run_chunks(sublayer.network, sublayer.record, original.before, out=original.after, watcher=watch)
     changed = fold(sublayer, energies)
+    if not may_change(changed):
+        return []
     for tensor in changed.values():
         sublayer.network.weights.replace(tensor)
     return list(changed)

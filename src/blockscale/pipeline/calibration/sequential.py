@@ -2,14 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 
 from blockscale.files.model import LazyTensor
-from blockscale.formats import F32, BlockFormat
+from blockscale.formats import F32, BlockFormat, FloatFormat
 from blockscale.kernels.codec import largest_magnitude
 from blockscale.models.forward.graph import Graph
 from blockscale.models.forward.network import Network
@@ -82,7 +82,7 @@ class Fitter:
             def pose(
                 sublayer: Sublayer = sublayer, around: Original = around
             ) -> tuple[Iterable[list[Problem]], list[str]]:
-                changed = run_and_fold(sublayer, around)
+                changed = run_and_fold(sublayer, around, self._may_fold)
                 return stages(sublayer, stream, around), changed
 
             resumed = self.store.finished(f"{index}.{half}")
@@ -106,6 +106,12 @@ class Fitter:
         self._unit(name, lambda: ([[watched_problem(network, enter, name, *ours, aim=theirs[0])]], []))
         run_chunks(network, enter, *ours, out=ours[0])
         self._block(index, theirs[0], ours[0])
+
+    def _may_fold(self, names: Collection[str]) -> bool:
+        """Folding would round kept codes again. That is allowed only beside tensors that are requantized."""
+        tensors = (self.planned[name] for name in names)
+        quantized = [tensor for tensor in tensors if not isinstance(tensor.source, FloatFormat)]
+        return not quantized or not all(tensor.copied for tensor in quantized)
 
     def _is_rounded(self, name: str) -> bool:
         return isinstance(self.planned[name].format, BlockFormat) and not self.planned[name].copied

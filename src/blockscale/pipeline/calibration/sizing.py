@@ -27,7 +27,8 @@ class Sizing:
         self._recipe, self._make_job, self._options = recipe, make_job, options
         plan = make_job(replace(recipe, allow_requantize=True)).plan
         self._weights = sum(tensor.weights for tensor in plan.tensors)
-        self._free = [t for t in plan.tensors if is_left_to_preset(t) and self._fitting(t)]
+        self._free = [tensor for tensor in plan.tensors if is_left_to_preset(tensor)]
+        self._types = self._types_on_offer()
         self._limit = options.target_size or int((options.target_bpw or 0) * self._weights / 8)
         mix = smallest_mix(self._menus({}))
         smallest = self._size(self._job(mix).plan)
@@ -74,24 +75,38 @@ class Sizing:
             replace(self._recipe, mix={name: choice.format for name, choice in mix.items()})
         )
 
-    def _fitting(self, tensor: PlannedTensor) -> list[Format]:
-        return [fmt for fmt in self._options.types if tensor.columns % fmt.block_size == 0]
+    def _types_on_offer(self) -> dict[str, dict[Format, Format]]:
+        """For each tensor, the types to ask for and those that it then gets.
+
+        Rows that fit none of the listed types get their fallbacks, and not the preset's type.
+        """
+        types = self._options.types
+        offers = {t.name: {fmt: fmt for fmt in types if t.columns % fmt.block_size == 0} for t in self._free}
+        misfits = {name for name, own in offers.items() if not own}
+        for fmt in types if misfits else ():
+            recipe = replace(self._recipe, mix=dict.fromkeys(misfits, fmt), allow_requantize=True)
+            for tensor in self._make_job(recipe).plan.tensors:
+                if tensor.name in misfits:
+                    offers[tensor.name][fmt] = tensor.format
+        return offers
 
     def _menus(self, costs: Costs) -> Menus:
         """A tensor that the survey does not reach, such as the MTP head's, is given a typical cost."""
         per_weight = [costs[t.name][PROBE.name] / t.weights for t in self._free if t.name in costs]
         typical = statistics.median(per_weight or [1.0])
 
-        def choice(tensor: PlannedTensor, fmt: Format) -> Choice:
-            guess = typical * tensor.weights * 4.0 ** (PROBE.bits_per_weight - fmt.bits_per_weight)
-            cost = 0.0 if isinstance(fmt, FloatFormat) else costs.get(tensor.name, {}).get(fmt.name, guess)
+        def choice(tensor: PlannedTensor, asked: Format, fmt: Format) -> Choice:
+            known = costs.get(tensor.name, {})
+            probed = known.get(PROBE.name, typical * tensor.weights)
+            guess = probed * 4.0 ** (PROBE.bits_per_weight - fmt.bits_per_weight)
+            cost = 0.0 if isinstance(fmt, FloatFormat) else known.get(asked.name, guess)
             return Choice(
                 tensor.rows * fmt.row_bytes(tensor.columns),
                 cost * (_PREFERENCE if fmt in _PREFERRED else 1),
-                fmt,
+                asked,
             )
 
-        return {tensor.name: [choice(tensor, fmt) for fmt in self._fitting(tensor)] for tensor in self._free}
+        return {t.name: [choice(t, *offer) for offer in self._types[t.name].items()] for t in self._free}
 
 
 def mix_as_overrides(tensors: Sequence[PlannedTensor]) -> str:
