@@ -183,9 +183,11 @@ def test_an_unknown_architecture_points_to_imatrix(tmp_path, capsys):
     assert names_in(tmp_path) == ["source.gguf"]
 
 
-def test_codes_that_keep_their_type_are_not_rounded_again(source, text, tmp_path):
-    partly = quantize_model(source, tmp_path / "partly.gguf", "F16", tensor_type="attn_q=q8_0").files[0]
-    tuned = calibrate(partly, tmp_path / "tuned.gguf", text, tensor_type="attn_q=q8_0").files[0]
+@pytest.mark.parametrize("rest", ["F16", "Q8_0"])
+def test_codes_that_keep_their_type_are_not_rounded_again(source, text, rest, tmp_path):
+    options = {"tensor_type": "attn_q=q4_0", "allow_requantize": rest != "F16"}
+    partly = quantize_model(source, tmp_path / "partly.gguf", rest, **options).files[0]
+    tuned = calibrate(partly, tmp_path / "tuned.gguf", text, pure=True, **options).files[0]
     before, after = true_weights(partly), true_weights(tuned)
     np.testing.assert_array_equal(after["blk.1.attn_q.weight"], before["blk.1.attn_q.weight"])
     assert not np.allclose(after["blk.1.ffn_norm.weight"], before["blk.1.ffn_norm.weight"])

@@ -108,10 +108,9 @@ class Fitter:
         self._block(index, theirs[0], ours[0])
 
     def _may_fold(self, names: Collection[str]) -> bool:
-        """Folding would round kept codes again. That is allowed only beside tensors that are requantized."""
+        """Not if it would round the codes of a tensor that keeps its type a second time."""
         tensors = (self.planned[name] for name in names)
-        quantized = [tensor for tensor in tensors if not isinstance(tensor.source, FloatFormat)]
-        return not quantized or not all(tensor.copied for tensor in quantized)
+        return not any(tensor.copied and not isinstance(tensor.source, FloatFormat) for tensor in tensors)
 
     def _is_rounded(self, name: str) -> bool:
         return isinstance(self.planned[name].format, BlockFormat) and not self.planned[name].copied
