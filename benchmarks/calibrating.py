@@ -17,7 +17,7 @@ TOKENS = 16384
 OUT = WORK / "calibrated.gguf"
 KINDS = {
     "`--calibrate`": (("--pure", "--token-embedding-type", "q8_0"), 5),
-    "`--target-bpw`": (("--target-bpw", 5.35), 12),
+    "`--target-bpw`": (("--target-bpw", 5.349), 12),
 }
 
 
@@ -44,6 +44,7 @@ def against_imatrix(text: str) -> Iterator[tuple]:
     peer = run_blockscale(*collect, TOKENS // 512).seconds
     for kind, (options, target) in KINDS.items():
         run = calibrate(model, text, TOKENS, options)
+        OUT.replace(WORK / f"{kind.strip('`-')}.gguf")  # for quality.py to judge
         what = f"{kind} / `imatrix`, {TOKENS:,} tokens"
         yield at_most(
             what,

@@ -12,11 +12,13 @@ from quantizing import add_byte_tokenizer, runnable_parts, write_model
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.gguf_reader import read_gguf
+from blockscale.models.source import open_model
 from blockscale.pipeline.calibration.documents import read_passages
 from blockscale.pipeline.calibration.options import Options
 from blockscale.pipeline.calibration.prompts import openings
-from blockscale.pipeline.calibration.text import calibration_chunks
+from blockscale.pipeline.calibration.text import calibration_chunks, with_sampler
 from blockscale.pipeline.observer import Observer
+from blockscale.tokenizer.tokenizer import Tokenizer
 
 BOS, EOS, FIRST_BYTE = 1, 2, 3
 CHAT = [{"role": "user", "content": "Hi?"}, {"role": "assistant", "content": "Hello."}]
@@ -196,3 +198,14 @@ def test_openings_are_varied():
     found = list(itertools.islice(openings(np.random.default_rng(0)), 200))
     assert len({opening.text for opening in found}) > 190
     assert 0 < sum(opening.is_request for opening in found) < 30
+
+
+def test_the_sampler_takes_one_chunk_in_eight():
+    model = open_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    chunks = np.full((24, 512), 1000)
+    changed = (with_sampler(model, chunks) != chunks).any(axis=1)
+    assert changed.sum() == 3
+    assert "SELECT" in b"".join(
+        map(Tokenizer(model).token_bytes, with_sampler(model, np.tile(chunks, (2, 1))).ravel())
+    ).decode(errors="replace")
+    np.testing.assert_array_equal(with_sampler(model, chunks[:7]), chunks[:7])

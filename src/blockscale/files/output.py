@@ -12,7 +12,6 @@ import hashlib
 import os
 import shutil
 import struct
-import tempfile
 import threading
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -46,17 +45,6 @@ def check_destination(path: Path, *, force: bool, inputs: Iterable[Path] = ()) -
                 raise BlockscaleError(f"the output {path} is also an input; choose another output")
         if os.path.lexists(path) and not force:
             raise _already_exists(path)
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """Create or replace a small file, which appears complete or not at all."""
-    with _explained(path), tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        draft = Path(scratch) / "draft"
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
 
 
 def write_at(path: Path, data: bytes | memoryview, offset: int) -> None:

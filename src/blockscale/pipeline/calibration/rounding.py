@@ -14,10 +14,10 @@ from blockscale.simd.cache import load_kernel
 
 _DEAD = 1e-4  # of the median: the least energy that a column is taken to have
 # Each diagonal entry of H grows by a share of itself, which rises with the columns per token.
-_DAMPING, _DAMPING_PER_COLUMN = 0.01, 0.3
+_DAMPING, _DAMPING_PER_COLUMN = 0.1, 0.3
 # It also grows by a share of the median entry. Otherwise a column with tiny inputs would be handed huge
-# weights, which spoil its block's scale.
-_EVEN_DAMPING, _EVEN_RIDGE = 0.02, 0.1
+# weights, which spoil its block's scale, and any other kind of text in which that column is active.
+_EVEN_DAMPING, _EVEN_RIDGE = 0.2, 0.3
 _CORRECTION = 0.6  # the share of a fitted correction that is applied: part of it is noise
 
 

@@ -11,7 +11,8 @@ from threadpoolctl import threadpool_limits
 from blockscale.errors import BlockscaleError
 from blockscale.files.checkpoint_text import some_of
 from blockscale.files.model import Model
-from blockscale.files.output import check_destination, write_whole
+from blockscale.files.output import check_destination
+from blockscale.files.whole_output import write_whole
 from blockscale.models.architecture import UnknownArchitectureError, network_for
 from blockscale.models.forward.network import Network
 from blockscale.models.forward.weights import Weights
@@ -24,7 +25,7 @@ from blockscale.pipeline.calibration.sequential import Fitted, Fitter
 from blockscale.pipeline.calibration.sizing import Sizing, mix_as_overrides
 from blockscale.pipeline.calibration.store import Store, opened_store, store_folder
 from blockscale.pipeline.calibration.survey import Survey
-from blockscale.pipeline.calibration.text import calibration_chunks
+from blockscale.pipeline.calibration.text import calibration_chunks, with_sampler
 from blockscale.pipeline.executor import Executor
 from blockscale.pipeline.fingerprint import fingerprint
 from blockscale.pipeline.job import Job
@@ -94,9 +95,9 @@ class CalibratedRun:
             self.warnings.append(f"a dry run measures nothing, so {options.report} is not written")
         result = replace(result, warnings=(*result.warnings, *self.warnings))
         if options.save_mix:
-            write_whole(options.save_mix, mix_as_overrides(job.plan.tensors).encode())
+            write_whole(options.save_mix, mix_as_overrides(job.plan.tensors).encode(), force=True)
         if options.report and result.calibration:
-            write_whole(options.report, render_report(result, result.calibration, command))
+            write_whole(options.report, render_report(result, result.calibration, command), force=True)
         return result
 
     def _network(self, model: Model) -> Network:
@@ -146,16 +147,14 @@ class CalibratedRun:
 
         def keep(statistics: Statistics) -> None:
             for path in filter(None, (own, options.statistics)):
-                write_whole(path, statistics.to_bytes())
+                write_whole(path, statistics.to_bytes(), force=True)
 
         if found is None:
             length = min(_CHUNK_LENGTH, network.context_length, options.tokens)
-            found = Statistics(
-                key,
-                *calibration_chunks(
-                    self.model, options, length, self.threads, self.observer, self.warnings.append
-                ),
+            fitting, held_out = calibration_chunks(
+                self.model, options, length, self.threads, self.observer, self.warnings.append
             )
+            found = Statistics(key, with_sampler(self.model, fitting) if options.text else fitting, held_out)
         for chunks in (found.chunks, found.held_out):
             checked_tokens(chunks, network)
         keep(found)

@@ -95,7 +95,7 @@ def opened_store(output: Path, fingerprint: bytes) -> Iterator[Store]:
                 ) from None
             if store.mark.read_bytes() != fingerprint:
                 for path in set(store.folder.iterdir()) - {store.mark}:
-                    path.unlink()
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
                 mark.truncate(0)
                 mark.write(fingerprint)
                 mark.flush()

@@ -17,6 +17,7 @@ from blockscale.tokenizer.tokenizer import Tokenizer
 
 _HELD_OUT_CHUNKS = 4
 _HELD_OUT_SHARE = 8  # a short text gives up one chunk in this many
+_SAMPLER_SHARE = 8  # at most one chunk in this many
 _SHORTEST_CHUNK = 32  # that a short text is cut into
 
 
@@ -40,6 +41,23 @@ def calibration_chunks(
             f"{'' if held else ', and none to check the result on'}; a longer text gives a better model"
         )
     return fitting, chunks[is_held]
+
+
+def with_sampler(model: Model, chunks: np.ndarray) -> np.ndarray:
+    """A few chunks give way to a fixed sampler of code, chat, mathematics and other languages.
+
+    Fitted on one kind of text alone, a model is no better on the other kinds than with an imatrix.
+    """
+    tokenizer, length = Tokenizer(model), chunks.shape[1]
+    ids = tokenizer.encode(Path(__file__).with_name("sampler.txt").read_text("utf-8"))
+    count, mixed = min(len(ids) // length, len(chunks) // _SAMPLER_SHARE), chunks.copy()
+    for number in range(count):
+        start = number * (len(ids) // count)
+        mixed[(2 * number + 1) * len(chunks) // (2 * count) - 1] = [
+            *tokenizer.prefix,
+            *ids[start : start + length],
+        ][:length]
+    return mixed
 
 
 def _read_chunks(
