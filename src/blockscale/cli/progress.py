@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from blockscale.cli.text import say, warn
+from blockscale.errors import is_interruption
 from blockscale.files.output import work_folder
 from blockscale.pipeline.observer import Observer
 from blockscale.pipeline.plan import Plan
@@ -78,7 +79,7 @@ def shown_progress() -> Iterator[TerminalObserver]:
     except BaseException as error:
         observer.close()
         folder = observer.work_folder
-        if not isinstance(error, Exception) and folder and folder.exists():
+        if is_interruption(error) and folder and folder.exists():
             say(f"note: repeat the command to resume, or delete {folder}", err=True)
         raise
     observer.close()

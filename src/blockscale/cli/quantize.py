@@ -86,6 +86,7 @@ def _list_presets(context: click.Context, _parameter: click.Parameter, wanted: b
 @click.option("--save-mix", metavar="FILE", help="Write the chosen types as a --tensor-type-file.")
 @click.option("--report", metavar="FILE", help="Write the calibration's results as an HTML page.")
 @click.option("--threads", type=int, metavar="N", help="[default: every available core]")
+@click.option("--ray", metavar="ADDRESS", help="Spread the work over a Ray cluster: HOST:PORT, auto or local.")
 @click.option("--dry-run", is_flag=True, help="Show each tensor's type and size, and write nothing.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 @click.option("--force", is_flag=True, help="Replace the output if it exists.")

@@ -14,8 +14,10 @@ INDEX = "model.safetensors.index.json"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 SHARD = re.compile(r"(?P<stem>.+)-(?P<index>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.\w+)")
 
-# Beside the weights, all that a conversion may read.
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+# Beside the weights, all that a conversion may read or copy.
 SIDE_FILES = (
+    *PROCESSOR_FILES,
     CONFIG,
     INDEX,
     "generation_config.json",

@@ -20,7 +20,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from blockscale.errors import BlockscaleError
+from blockscale.errors import BlockscaleError, is_interruption
 
 Record = tuple[float, float]
 
@@ -74,7 +74,8 @@ class StagedOutput:
         self._flusher = threading.Thread(target=self._flush_until_stopped, daemon=True)
         self._flush_error: OSError | None = None
         self._unflushed: list[tuple[int, Record]] = []
-        self.parts = [self._folder / f"{index}{_PART_SUFFIX}" for index in range(len(files))]
+        # A worker that outlives its run must not find another job's parts under the same names.
+        self.parts = [self._folder / f"{fingerprint.hex()[:16]}-{n}{_PART_SUFFIX}" for n in range(len(files))]
         self.records: list[Record] = []
 
     def __enter__(self) -> Self:
@@ -92,9 +93,8 @@ class StagedOutput:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         try:
             self._stop_flushing()
-            interrupted = error is not None and not isinstance(error, Exception)
             with suppress(OSError):
-                if interrupted and self.records and not self._flush_error:
+                if is_interruption(error) and self.records and not self._flush_error:
                     self._flush()
                 else:
                     self._remove_parts()

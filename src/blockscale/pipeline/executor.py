@@ -1,9 +1,10 @@
 """Where independent pieces of work run."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol, TypeVar
 
 Item = TypeVar("Item")
@@ -15,6 +16,9 @@ _QUEUE_DEPTH = 32
 
 
 class Executor(Protocol):
+    def check_inputs(self, paths: Sequence[Path]) -> None:
+        """Refuse files that the work could not read, where it will run."""
+
     def map(self, work: Callable[[Item], Outcome], items: Iterable[Item]) -> Generator[Outcome]:
         """Outcomes in the order of `items`, which are drawn only a little ahead of the work.
 
@@ -25,6 +29,9 @@ class Executor(Protocol):
 @dataclass(frozen=True)
 class Threads:
     count: int
+
+    def check_inputs(self, paths: Sequence[Path]) -> None:
+        pass
 
     def map(self, work: Callable[[Item], Outcome], items: Iterable[Item]) -> Generator[Outcome]:
         pool = ThreadPoolExecutor(self.count, "blockscale")

@@ -1,5 +1,6 @@
 """What must be unchanged for a run to resume from another's work."""
 
+import functools
 import hashlib
 from pathlib import Path
 
@@ -7,11 +8,17 @@ import blockscale
 from blockscale.pipeline.job import Job
 
 
-def fingerprint(job: Job) -> bytes:
-    digest = hashlib.sha256(blockscale.__version__.encode())
-    # An install from git changes its code without changing its version.
+@functools.cache
+def code_digest() -> bytes:
+    """An install from git changes its code without changing its version."""
+    digest = hashlib.sha256()
     for module in sorted(Path(blockscale.__file__).parent.rglob("*.py")):
         digest.update(module.read_bytes())
+    return digest.digest()
+
+
+def fingerprint(job: Job) -> bytes:
+    digest = hashlib.sha256(code_digest())
     # Hashing the inputs would take as long as the job. No write to a file leaves its ctime as it was.
     for path in job.inputs:
         status = path.stat()

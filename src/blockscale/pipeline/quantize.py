@@ -25,7 +25,7 @@ from blockscale.pipeline.observer import Observer
 from blockscale.pipeline.presets import Preset, find_preset
 from blockscale.pipeline.recipe import Recipe, optional_format, parse_overrides, parse_size, read_overrides
 from blockscale.pipeline.result import Result
-from blockscale.pipeline.run import local_executor, run_job
+from blockscale.pipeline.run import opened_executor, run_job
 from blockscale.simd.threads import thread_count
 
 _CONTAINERS = ("gguf", "safetensors")
@@ -68,6 +68,7 @@ def quantize_model(
     save_mix: str | Path | None = None,
     report: str | Path | None = None,
     threads: int | None = None,
+    ray: str | None = None,
     dry_run: bool = False,
     force: bool = False,
     observer: Observer | None = None,
@@ -81,6 +82,7 @@ def quantize_model(
     Bad input raises BlockscaleError.
     """
     arguments = dict(locals())
+    observer, threads = observer or Observer(), thread_count(threads)
     output, imatrix, tensor_type_file = map(_expand_home, (output, imatrix, tensor_type_file))
     limit = None if split_max_size is None else parse_size(split_max_size)
     asked = {
@@ -104,7 +106,7 @@ def quantize_model(
         layout, command = layout_named(preset), command_line(quantize_model, arguments)
         folder = _output_folder(source, output, layout.format.label)
         writer = FolderRun(layout, folder, limit, calibrate, asked, tokenizer_pre, threads, force, command)
-        return writer.run(source, revision, dry_run, observer or Observer())
+        return writer.run(source, revision, ray, dry_run, observer)
 
     recipe = Recipe(
         preset=find_preset(preset, pure),
@@ -121,7 +123,6 @@ def quantize_model(
     if recipe.preset.base:
         dialect.tensor_id(recipe.preset.base, f"the preset {recipe.preset.name}")
     destination = Destination(_output_path(source, output, recipe.preset, mtp), ids, limit)
-    executor = local_executor(threads)
     if not dry_run:
         # Shards have other names, which only the plan will tell.
         check_destination(destination.path, force=force or limit is not None, inputs=[Path(source)])
@@ -132,20 +133,22 @@ def quantize_model(
         )
     importance = None if imatrix is None else load_importance(imatrix)
 
-    model = _open_model(source, revision, mtp, tokenizer_pre)
-    if importance and mtp == "only":
-        importance = for_blocks_of(importance, model)
+    with opened_executor(ray, threads, None if dry_run else destination.path.parent, observer) as executor:
+        model = _open_model(source, revision, mtp, tokenizer_pre)
+        executor.check_inputs(model.files)
+        if importance and mtp == "only":
+            importance = for_blocks_of(importance, model)
 
-    def make_job(recipe: Recipe) -> Job:
-        job = quantizing_job(model, recipe, destination, importance)
-        return replace(job, inputs=[*job.inputs, Path(tensor_type_file)]) if tensor_type_file else job
+        def make_job(recipe: Recipe) -> Job:
+            job = quantizing_job(model, recipe, destination, importance)
+            return replace(job, inputs=[*job.inputs, Path(tensor_type_file)]) if tensor_type_file else job
 
-    if calibration is None:
-        return run_job(make_job(recipe), executor, force=force, dry_run=dry_run, observer=observer)
-    from blockscale.pipeline.calibration.run import CalibratedRun  # it brings SciPy and the runtime
+        if calibration is None:
+            return run_job(make_job(recipe), executor, force=force, dry_run=dry_run, observer=observer)
+        from blockscale.pipeline.calibration.run import CalibratedRun  # it brings SciPy and the runtime
 
-    run = CalibratedRun(model, calibration, executor, thread_count(threads), force, observer or Observer())
-    return run.run(recipe, make_job, destination.path, dry_run, command_line(quantize_model, arguments))
+        run = CalibratedRun(model, calibration, executor, threads, force, observer)
+        return run.run(recipe, make_job, destination.path, dry_run, command_line(quantize_model, arguments))
 
 
 def _refuse_gguf_flags(arguments: Mapping[str, Any]) -> None:

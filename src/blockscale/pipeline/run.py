@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -25,6 +25,22 @@ from blockscale.simd.threads import thread_count
 
 def local_executor(threads: int | None) -> Executor:
     return Threads(thread_count(threads))
+
+
+@contextmanager
+def opened_executor(
+    ray: str | None, threads: int | None, folder: Path | None, observer: Observer
+) -> Iterator[Executor]:
+    """Threads, or the Ray cluster at an address. Its work will write into `folder`."""
+    if ray is None:
+        yield local_executor(threads)
+        return
+    from blockscale.pipeline.cluster.connection import connected
+
+    with connected(ray, thread_count(threads)):
+        from blockscale.pipeline.cluster.tasks import RayTasks
+
+        yield RayTasks(folder, observer)
 
 
 def run_job(

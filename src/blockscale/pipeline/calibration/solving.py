@@ -62,7 +62,7 @@ def solve(
             first = problem.matrix * height
             for row in range(0, height, _SLAB_ROWS):
                 stop = min(row + _SLAB_ROWS, height)
-                shift = None if problem.shift is None else problem.shift[row:stop]
+                shift = None if problem.shift is None else np.ascontiguousarray(problem.shift[row:stop])
                 yield Slab(
                     source,
                     first + row,

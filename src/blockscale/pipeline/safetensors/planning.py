@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from blockscale.errors import BlockscaleError
-from blockscale.files.checkpoint import CONFIG, INDEX, SIDE_FILES
+from blockscale.files.checkpoint import CONFIG, INDEX, PROCESSOR_FILES, SIDE_FILES
 from blockscale.files.checkpoint_text import read_bytes, read_json, some_of
 from blockscale.files.safetensors_reader import DTYPES
 from blockscale.files.safetensors_writer import Entry, File, Place, json_file, lay_out
@@ -17,7 +17,6 @@ from blockscale.pipeline.safetensors.layouts import NO_GGML_ID, Layout
 from blockscale.pipeline.safetensors.source import Source
 
 _SHARD_BYTES = 5 * 10**9
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 # The matrices that are quantized. vLLM joins those of a group into one, with a single global scale.
 _GROUPS = (
     ("attn_q", "attn_k", "attn_v"),
@@ -109,7 +108,7 @@ def _config(source: Source, layout: Layout, tensors: list[PlannedTensor]) -> Fil
 
 
 def _side_files(folder: Path) -> list[File]:
-    patterns = [pattern for pattern in (*SIDE_FILES, *_PROCESSOR_FILES) if pattern not in (CONFIG, INDEX)]
+    patterns = [pattern for pattern in SIDE_FILES if pattern not in (CONFIG, INDEX)]
     paths = sorted({path for pattern in patterns for path in folder.glob(pattern)})
     return [File.holding(path.relative_to(folder).as_posix(), read_bytes(path)) for path in paths]
 
@@ -120,7 +119,7 @@ def _notes(source: Source) -> list[str]:
         notes.append(
             f"the checkpoint is already quantized ({', '.join(kinds)}); its original would do better"
         )
-    has_processor = any((source.folder / name).exists() for name in _PROCESSOR_FILES)
+    has_processor = any((source.folder / name).exists() for name in PROCESSOR_FILES)
     if "vision_config" in read_json(source.folder / CONFIG) and not has_processor:
-        notes.append(f"to take images, the output needs a copy of the model's {_PROCESSOR_FILES[0]}")
+        notes.append(f"to take images, the output needs a copy of the model's {PROCESSOR_FILES[0]}")
     return notes

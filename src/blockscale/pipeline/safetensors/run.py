@@ -16,12 +16,11 @@ from blockscale.pipeline.observer import Observer
 from blockscale.pipeline.presets import Preset
 from blockscale.pipeline.recipe import Recipe
 from blockscale.pipeline.result import Result, summarize
-from blockscale.pipeline.run import local_executor
+from blockscale.pipeline.run import opened_executor
 from blockscale.pipeline.safetensors.layouts import Layout
 from blockscale.pipeline.safetensors.planning import plan_folder
 from blockscale.pipeline.safetensors.source import open_source
 from blockscale.pipeline.safetensors.writing import write_folder
-from blockscale.simd.threads import thread_count
 
 
 @dataclass(frozen=True)
@@ -32,34 +31,32 @@ class FolderRun:
     calibrate: bool
     asked: Mapping[str, Any]  # of calibration, as `calibration_options` takes it
     tokenizer_pre: str | None
-    threads: int | None
+    threads: int
     force: bool  # for a report
     command: str
 
-    def run(self, name: str | Path, revision: str | None, dry_run: bool, observer: Observer) -> Result:
-        executor = local_executor(self.threads)
+    def run(
+        self, name: str | Path, revision: str | None, ray: str | None, dry_run: bool, observer: Observer
+    ) -> Result:
         if not dry_run:
             check_folder(self.folder)
         recipe = Recipe(Preset(self.layout.format.label, None, self.layout.format))
         calibration = self._calibration(recipe)
-        source = open_source(name, revision)
-        planned = plan_folder(source, self.layout, self.folder, self.split_max_size, calibration is not None)
-        if calibration:
-            from blockscale.pipeline.safetensors.calibrated import CalibratedFolder  # it brings SciPy
+        with opened_executor(ray, self.threads, None if dry_run else self.folder.parent, observer) as executor:
+            source = open_source(name, revision)
+            executor.check_inputs(source.files)
+            planned = plan_folder(source, self.layout, self.folder, self.split_max_size, calibration is not None)
+            if calibration:
+                from blockscale.pipeline.safetensors.calibrated import CalibratedFolder  # it brings SciPy
 
-            model = convert_checkpoint(source.folder, mtp="drop", tokenizer_pre=self.tokenizer_pre)
-            threads = thread_count(self.threads)
-            run = CalibratedFolder(source, planned, model, calibration, executor, threads, observer)
-            result = run.calibrate(recipe, dry_run, self.command)
-        else:
+                model = convert_checkpoint(source.folder, mtp="drop", tokenizer_pre=self.tokenizer_pre)
+                run = CalibratedFolder(source, planned, model, calibration, executor, self.threads, observer)
+                return replace(run.calibrate(recipe, dry_run, self.command), files=(self.folder,))
             if not dry_run:
                 observer.working_in(work_folder(self.folder))
             observer.planned(planned.plan)
-            errors = (
-                None if dry_run else write_folder(planned, source.arrays, source.files, executor, observer)
-            )
-            result = summarize(planned.plan, errors)
-        return replace(result, files=(self.folder,))
+            errors = None if dry_run else write_folder(planned, source.arrays, source.files, executor, observer)
+        return replace(summarize(planned.plan, errors), files=(self.folder,))
 
     def _calibration(self, recipe: Recipe) -> Options | None:
         wanted = self.calibrate or self.asked["text"]

@@ -1,0 +1,109 @@
+"""Batches of work as Ray tasks. Ray places them, and runs again those whose worker or node dies."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ray
+
+from blockscale.errors import BlockscaleError, ResumableError
+from blockscale.pipeline.cluster import checks
+from blockscale.pipeline.cluster.parcels import Packer, unpack
+from blockscale.pipeline.executor import Item, Outcome
+from blockscale.pipeline.fingerprint import code_digest
+from blockscale.pipeline.observer import Observer
+
+# A task costs Ray milliseconds, as much as a whole slab, so it takes as many as fill this time.
+_TASK_SECONDS, _LARGEST_BATCH = 0.5, 256
+_TASKS_PER_CPU = 4
+_RETRIES = 10
+_RECOUNT_SECONDS, _CANCEL_SECONDS = 5.0, 30.0
+
+
+class _Done(NamedTuple):
+    outcomes: list[Any]
+    seconds: float
+    error: Exception | None  # what stopped it after those outcomes
+
+
+def _run_batch(digest: bytes, *parcel: Any) -> _Done:
+    outcomes: list[Any] = []
+    try:
+        if digest != code_digest():  # this node joined after the checks
+            address = ray.util.get_node_ip_address()
+            raise ResumableError(f"the Ray node {address} has another version of blockscale; {checks.INSTALL}")
+        work, items = unpack(*parcel)
+        start = time.perf_counter()
+        for item in items:
+            outcomes.append(work(item))
+    except (BlockscaleError, OSError, MemoryError) as error:
+        return _Done(outcomes, 0.0, error)
+    return _Done(outcomes, time.perf_counter() - start, None)
+
+
+class RayTasks:
+    def __init__(self, folder: Path | None, observer: Observer) -> None:
+        """`folder` is where the output will be, if there is one. Ray is already connected."""
+        self._task = ray.remote(num_cpus=1, max_retries=_RETRIES)(_run_batch)
+        self._batch_sizes: dict[str, int] = {}  # by kind of work
+        self._counted_at, self._cpus = -_RECOUNT_SECONDS, 0
+        with _explained():
+            if not checks.working_nodes():
+                observer.noted("the Ray cluster has no CPU; waiting for a node to join")
+                ray.get(ray.remote(num_cpus=1)(lambda: None).remote())
+            checks.check_code()
+            if folder is not None:
+                checks.check_folder(folder)
+            nodes = len(checks.working_nodes())
+            observer.noted(f"using Ray: {self._cpu_count()} CPUs on {nodes} node{'s' * (nodes != 1)}")
+
+    def check_inputs(self, paths: Sequence[Path]) -> None:
+        with _explained():
+            checks.check_inputs(paths)
+
+    def map(self, work: Callable[[Item], Outcome], items: Iterable[Item]) -> Generator[Outcome]:
+        kind, waiting, packer = work.__qualname__, iter(items), Packer()
+        in_flight: deque[ray.ObjectRef] = deque()
+        try:
+            while True:
+                with _explained():
+                    while len(in_flight) < _TASKS_PER_CPU * self._cpu_count() and (
+                        batch := list(islice(waiting, self._batch_sizes.get(kind, 1)))
+                    ):
+                        in_flight.append(self._task.remote(code_digest(), *packer.pack((work, batch))))
+                    if not in_flight:
+                        return
+                    done: _Done = ray.get(in_flight[0])
+                    in_flight.popleft()
+                yield from done.outcomes
+                if done.error:
+                    raise done.error
+                fitting = int(len(done.outcomes) * _TASK_SECONDS / max(done.seconds, 1e-6))
+                self._batch_sizes[kind] = max(1, min(fitting, 4 * len(done.outcomes), _LARGEST_BATCH))
+        finally:
+            for task in in_flight:
+                ray.cancel(task)
+            if in_flight:
+                ray.wait(list(in_flight), num_returns=len(in_flight), timeout=_CANCEL_SECONDS)
+
+    def _cpu_count(self) -> int:
+        """Nodes come and go."""
+        if time.monotonic() - self._counted_at >= _RECOUNT_SECONDS:
+            self._counted_at, self._cpus = time.monotonic(), int(ray.cluster_resources().get("CPU", 0))
+        return max(self._cpus, 1)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except ray.exceptions.RayError as error:
+        cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
+        summary = (str(cause).strip().splitlines() or [""])[0][:300].rstrip(".")
+        raise ResumableError(
+            f"the Ray cluster failed ({type(cause).__name__}: {summary}); see its logs, and mend it"
+        ) from error
