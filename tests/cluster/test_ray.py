@@ -106,7 +106,9 @@ def test_the_bytes_are_those_of_threads(driver, tmp_path, monkeypatch, case):
     threads.mkdir(), ray.mkdir()
     assert exit_code("quantize", *case.replace("OUT", "threads").split()) == 0
     assert "2 CPUs on 2 nodes" in driver.run(*case.replace("OUT", "ray").split())
-    written = [{p.relative_to(f): p.is_file() and p.read_bytes() for p in f.rglob("*")} for f in (ray, threads)]
+    written = [
+        {p.relative_to(f): p.is_file() and p.read_bytes() for p in f.rglob("*")} for f in (ray, threads)
+    ]
     assert written[0] == written[1] != {}
 
 
@@ -214,7 +216,11 @@ def test_a_local_cluster_keeps_to_loopback_and_leaves_nothing(tmp_path):
 
 @pytest.mark.parametrize(
     ("address", "message"),
-    [("127.0.0.1:6379", "no Ray cluster answers"), ("ray://127.0.0.1:1", "HOST:PORT"), ("auto", "cannot join")],
+    [
+        ("127.0.0.1:6379", "no Ray cluster answers"),
+        ("ray://127.0.0.1:1", "HOST:PORT"),
+        ("auto", "cannot join"),
+    ],
 )
 def test_no_cluster(tmp_path, address, message):
     with ExitStack() as stack:

@@ -27,7 +27,9 @@ COMMANDS = {
     "imatrix": "Collect or merge importance matrices.",
     "bench": "Measure tokens per second.",
     "build-c-library": "Build the C header and shared library, which need no Python.",
+    "completion": "Print a script for Tab completion in bash, zsh or fish.",
 }
+COMPLETION_VARIABLE = "_BLOCKSCALE_COMPLETE"
 
 
 def _load(name: str) -> click.Command:
@@ -89,6 +91,9 @@ def _signals_as_exceptions() -> Iterator[None]:
 def _run(args: Sequence[str]) -> int:
     """The exit status. Whatever a user can cause ends in one line, never in a traceback."""
     try:
+        if instruction := os.environ.get(COMPLETION_VARIABLE):
+            import_module("blockscale.cli.completion").answer(instruction)
+            return 0
         with _signals_as_exceptions(), group.make_context("blockscale", list(args)) as context:
             group.invoke(context)
         return 0

@@ -48,7 +48,7 @@ def command(plot: Path | None, force: bool, as_json: bool, **options: Any) -> No
 
 
 def _check_plot(plot: Path, force: bool, inputs: list[str | None]) -> None:
-    from blockscale.files.output import check_destination
+    from blockscale.files.destination import check_destination
 
     if plot.suffix.lower() not in _PLOT_SUFFIXES:
         raise BlockscaleError(f"cannot draw {plot}: end its name with one of {', '.join(_PLOT_SUFFIXES)}")

@@ -13,6 +13,13 @@ def _list_presets(context: click.Context, _parameter: click.Parameter, wanted: b
         context.exit()
 
 
+def _presets_starting(_context: click.Context, _parameter: click.Parameter, start: str) -> list[str]:
+    from blockscale.pipeline.presets import PRESETS
+
+    names = [name for name in PRESETS if name.startswith(start.upper())]
+    return [name.lower() for name in names] if start.islower() else names
+
+
 @click.command("quantize")
 @click.argument("source")
 @click.option("-o", "--output", metavar="PATH", help="A file or a folder.  [default: NAME-PRESET.gguf here]")
@@ -23,6 +30,7 @@ def _list_presets(context: click.Context, _parameter: click.Parameter, wanted: b
     metavar="PRESET",
     default="Q4_0_ROCMFP4",
     show_default=True,
+    shell_complete=_presets_starting,
     help="A preset's name or number. BF16 only converts.",
 )
 @click.option(
@@ -86,7 +94,9 @@ def _list_presets(context: click.Context, _parameter: click.Parameter, wanted: b
 @click.option("--save-mix", metavar="FILE", help="Write the chosen types as a --tensor-type-file.")
 @click.option("--report", metavar="FILE", help="Write the calibration's results as an HTML page.")
 @click.option("--threads", type=int, metavar="N", help="[default: every available core]")
-@click.option("--ray", metavar="ADDRESS", help="Spread the work over a Ray cluster: HOST:PORT, auto or local.")
+@click.option(
+    "--ray", metavar="ADDRESS", help="Spread the work over a Ray cluster: HOST:PORT, auto or local."
+)
 @click.option("--dry-run", is_flag=True, help="Show each tensor's type and size, and write nothing.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 @click.option("--force", is_flag=True, help="Replace the output if it exists.")

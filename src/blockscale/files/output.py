@@ -14,13 +14,15 @@ import shutil
 import struct
 import threading
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Self
 
 from blockscale.errors import BlockscaleError, is_interruption
+from blockscale.files.destination import already_exists, cannot_write, check_destination, explained
+from blockscale.files.disk import sync, write_at
 
 Record = tuple[float, float]
 
@@ -29,31 +31,6 @@ _CHECKSUM_BYTES = 4
 _FLUSH_SECONDS = 0.1
 _LONGEST_NAME = 255
 _PART_SUFFIX = ".blockscale-part"
-
-
-def check_destination(path: Path, *, force: bool, inputs: Iterable[Path] = ()) -> None:
-    """Refuse a path that cannot, or must not, be written."""
-    with _explained(path):
-        if not path.parent.is_dir():
-            raise BlockscaleError(f"cannot write {path}: there is no folder {path.parent}; create it first")
-        if not os.access(path.parent, os.W_OK | os.X_OK):
-            raise BlockscaleError(f"cannot write {path}: the folder is read-only; choose another output")
-        if path.exists():
-            if not path.is_file():
-                raise BlockscaleError(f"cannot write {path}: it is not a regular file; choose another output")
-            if any(source.exists() and path.samefile(source) for source in inputs):
-                raise BlockscaleError(f"the output {path} is also an input; choose another output")
-        if os.path.lexists(path) and not force:
-            raise _already_exists(path)
-
-
-def write_at(path: Path, data: bytes | memoryview, offset: int) -> None:
-    """Write into a part. Opening it each time lets any thread or process do so, with any number of parts."""
-    rest = memoryview(data).cast("B")
-    with _opened(path, os.O_WRONLY) as descriptor:
-        while rest:
-            written = os.pwrite(descriptor, rest, offset)
-            rest, offset = rest[written:], offset + written
 
 
 class StagedOutput:
@@ -79,7 +56,7 @@ class StagedOutput:
         self.records: list[Record] = []
 
     def __enter__(self) -> Self:
-        with _explained(self._paths[0]):
+        with explained(self._paths[0]):
             self._journal = self._lock()
         try:
             if not self._resume():
@@ -103,7 +80,7 @@ class StagedOutput:
         finally:
             os.close(self._journal)
         if isinstance(error, OSError) and not isinstance(error, BrokenPipeError):
-            raise _cannot_write(self._paths[0], error) from error
+            raise cannot_write(self._paths[0], error) from error
 
     def record(self, part: int, record: Record) -> None:
         """The next step is done: its bytes are in `parts[part]`."""
@@ -120,7 +97,7 @@ class StagedOutput:
         for path, part, header in zip(self._paths, self.parts, headers, strict=True):
             check_destination(path, force=self._force)
             write_at(part, header, 0)
-            _sync(part)
+            sync(part)
         # Readers open the first shard. While it is absent, they cannot mix old shards with new.
         if self._force and len(self._paths) > 1:
             self._paths[0].unlink(missing_ok=True)
@@ -130,7 +107,7 @@ class StagedOutput:
             else:
                 _move_unless_taken(part, path)
         with suppress(OSError):  # not every file system can flush a folder
-            _sync(self._paths[0].parent)
+            sync(self._paths[0].parent)
 
     def _lock(self) -> int:
         while True:
@@ -205,7 +182,7 @@ class StagedOutput:
     def _flush(self) -> None:
         steps = self._unflushed[:]
         for part in {part for part, _ in steps}:
-            _sync(self.parts[part])
+            sync(self.parts[part])
         del self._unflushed[: len(steps)]
         entries = b"".join(self._entry(record) for _, record in steps)
         if os.write(self._journal, entries) < len(entries):
@@ -234,39 +211,6 @@ def _move_unless_taken(part: Path, path: Path) -> None:
     try:
         os.link(part, path)  # unlike a rename, this never replaces a file
     except FileExistsError:
-        raise _already_exists(path) from None
+        raise already_exists(path) from None
     except OSError:  # FAT and many network file systems have no links
         part.rename(path)
-
-
-def _sync(path: Path) -> None:
-    with _opened(path, os.O_RDONLY) as descriptor:
-        os.fsync(descriptor)
-
-
-@contextmanager
-def _opened(path: Path, flags: int) -> Iterator[int]:
-    descriptor = os.open(path, flags)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def _explained(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise _cannot_write(path, error) from error
-
-
-def _already_exists(path: Path) -> BlockscaleError:
-    return BlockscaleError(f"{path} already exists; pass --force to replace it, or choose another output")
-
-
-def _cannot_write(path: Path, error: OSError) -> BlockscaleError:
-    cause = f"{error.strerror} ({error.filename})" if error.filename else error.strerror
-    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    remedy = "; make room, or choose an output on another disk" if full else ""
-    return BlockscaleError(f"cannot write {path}: {cause}{remedy}")

@@ -7,12 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from blockscale.errors import BlockscaleError
-from blockscale.files.output import StagedOutput, _explained, _sync, check_destination, write_at
+from blockscale.files.destination import check_destination, explained
+from blockscale.files.disk import sync, write_at
+from blockscale.files.output import StagedOutput
 
 
 def check_folder(path: Path) -> None:
     """Refuse a path that a new folder cannot be renamed to. An empty folder may be there."""
-    with _explained(path):
+    with explained(path):
         if not os.path.lexists(path):
             check_destination(path, force=False)
         elif not path.is_dir() or any(path.iterdir()):
@@ -42,13 +44,13 @@ class StagedFolder(StagedOutput):
         folder = self._paths[0]
         for part, header in zip(self.parts, headers, strict=True):
             write_at(part, header, 0)
-            _sync(part)
+            sync(part)
         check_folder(folder)
         for part, name in zip(self.parts, self._names, strict=True):
             (self._draft / name).parent.mkdir(parents=True, exist_ok=True)
             part.rename(self._draft / name)
         with suppress(OSError):  # not every file system can flush a folder
-            _sync(self._draft)
+            sync(self._draft)
         self._draft.rename(folder)  # which fails if that has come to hold anything
 
     def _remove_parts(self) -> None:

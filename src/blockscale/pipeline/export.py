@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from blockscale.files.destination import check_destination
 from blockscale.files.dialects import FILE_TYPE_KEY, ROCMFPX, dialect_named
 from blockscale.files.gguf_cursor import changed_meanwhile, damaged
 from blockscale.files.gguf_reader import GgufModel, GgufTensor, read_gguf
 from blockscale.files.model import LazyTensor, Metadata, Model
-from blockscale.files.output import check_destination
 from blockscale.formats import ROCM_FORMATS, FloatFormat, Format
 from blockscale.formats.rocm import RocmFormat
 from blockscale.pipeline.executor import Executor

@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from blockscale.files.destination import check_destination
 from blockscale.files.gguf_reader import read_gguf
 from blockscale.files.model import Value
-from blockscale.files.output import check_destination
 from blockscale.pipeline.importance import Importance, load_importance
 from blockscale.pipeline.job import Destination, quantizing_job
 from blockscale.pipeline.layers import prune, renumbered

@@ -10,11 +10,11 @@ from typing import Any
 from urllib.parse import unquote
 
 from blockscale.errors import BlockscaleError
+from blockscale.files.destination import check_destination
 from blockscale.files.dialects import dialect_named
 from blockscale.files.gguf_reader import GgufModel
 from blockscale.files.hub import HUB_URL
 from blockscale.files.model import Model, Value, ValueType
-from blockscale.files.output import check_destination
 from blockscale.models.source import open_model
 from blockscale.pipeline.calibration.command import command_line
 from blockscale.pipeline.calibration.options import calibration_options

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
+from blockscale.files.destination import check_destination
 from blockscale.files.model import LazyTensor
-from blockscale.files.output import Record, StagedOutput, check_destination
+from blockscale.files.output import Record, StagedOutput
 from blockscale.pipeline.executor import Executor, Threads
 from blockscale.pipeline.fingerprint import fingerprint
 from blockscale.pipeline.job import Job

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from blockscale.errors import BlockscaleError
+from blockscale.files.disk import write_at
 from blockscale.files.model import LazyTensor
-from blockscale.files.output import write_at
 from blockscale.formats import BlockFormat, FloatFormat, Format
 from blockscale.kernels.codec import decode_rows, encode_rows, largest_magnitude
 from blockscale.pipeline.importance import unweighted_blocks

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from blockscale.errors import BlockscaleError
+from blockscale.files.destination import check_destination
 from blockscale.files.imatrix import Totals, read_totals
 from blockscale.files.imatrix_writer import gguf_bytes, legacy_bytes
-from blockscale.files.output import check_destination
 from blockscale.files.whole_output import write_whole
 from blockscale.models.source import open_model
 from blockscale.runtime.chunks import read_chunks

@@ -5,7 +5,16 @@ import shlex
 from collections.abc import Callable, Mapping
 from typing import Any
 
-_LEAVE_THE_BYTES_ALONE = ("statistics", "save_mix", "report", "threads", "ray", "dry_run", "force", "observer")
+_LEAVE_THE_BYTES_ALONE = (
+    "statistics",
+    "save_mix",
+    "report",
+    "threads",
+    "ray",
+    "dry_run",
+    "force",
+    "observer",
+)
 _SHORT_FLAGS = {"output": "-o", "preset": "-t"}
 
 

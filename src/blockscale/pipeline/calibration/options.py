@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from blockscale.errors import BlockscaleError
+from blockscale.files.destination import check_destination
 from blockscale.files.dialects import dialect_named
-from blockscale.files.output import check_destination
 from blockscale.formats import (
     BLOCK_FORMATS,
     MXFP4,

@@ -10,8 +10,8 @@ from threadpoolctl import threadpool_limits
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.checkpoint_text import some_of
+from blockscale.files.destination import check_destination
 from blockscale.files.model import Model
-from blockscale.files.output import check_destination
 from blockscale.files.whole_output import write_whole
 from blockscale.models.architecture import UnknownArchitectureError, network_for
 from blockscale.models.forward.network import Network

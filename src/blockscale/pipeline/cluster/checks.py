@@ -12,7 +12,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from blockscale.errors import BlockscaleError
-from blockscale.files.output import write_at
+from blockscale.files.disk import write_at
 from blockscale.pipeline.fingerprint import code_digest
 
 Node = dict[str, Any]
@@ -96,7 +96,9 @@ def _sign(folder: Path) -> tuple[Path, str | None]:
     return path, None
 
 
-def _on_nodes(nodes: list[Node], function: Callable[..., Any], *arguments: object) -> Iterator[tuple[str, Any]]:
+def _on_nodes(
+    nodes: list[Node], function: Callable[..., Any], *arguments: object
+) -> Iterator[tuple[str, Any]]:
     """Each node's address and answer. One that dies meanwhile will get no work, and so is passed over."""
     task = ray.remote(num_cpus=0)(function)
     answers = [

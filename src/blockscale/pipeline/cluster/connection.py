@@ -72,7 +72,12 @@ def _initialise(address: str, cpus: int, scratch: Path) -> None:
             undo.callback(signal.signal, signal.SIGTERM, handler)
         options: dict[str, Any] = {"logging_level": logging.CRITICAL, "log_to_driver": False}
         if address == LOCAL:
-            options |= {"num_cpus": cpus, "num_gpus": 0, "include_dashboard": False, "_temp_dir": str(scratch)}
+            options |= {
+                "num_cpus": cpus,
+                "num_gpus": 0,
+                "include_dashboard": False,
+                "_temp_dir": str(scratch),
+            }
             for name, value in loopback_environment(scratch).items():
                 undo.callback(_set_variable, name, os.environ.get(name))
                 _set_variable(name, value)

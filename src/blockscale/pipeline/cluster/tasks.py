@@ -35,7 +35,9 @@ def _run_batch(digest: bytes, *parcel: Any) -> _Done:
     try:
         if digest != code_digest():  # this node joined after the checks
             address = ray.util.get_node_ip_address()
-            raise ResumableError(f"the Ray node {address} has another version of blockscale; {checks.INSTALL}")
+            raise ResumableError(
+                f"the Ray node {address} has another version of blockscale; {checks.INSTALL}"
+            )
         work, items = unpack(*parcel)
         start = time.perf_counter()
         for item in items:

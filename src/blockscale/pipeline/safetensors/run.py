@@ -42,10 +42,14 @@ class FolderRun:
             check_folder(self.folder)
         recipe = Recipe(Preset(self.layout.format.label, None, self.layout.format))
         calibration = self._calibration(recipe)
-        with opened_executor(ray, self.threads, None if dry_run else self.folder.parent, observer) as executor:
+        with opened_executor(
+            ray, self.threads, None if dry_run else self.folder.parent, observer
+        ) as executor:
             source = open_source(name, revision)
             executor.check_inputs(source.files)
-            planned = plan_folder(source, self.layout, self.folder, self.split_max_size, calibration is not None)
+            planned = plan_folder(
+                source, self.layout, self.folder, self.split_max_size, calibration is not None
+            )
             if calibration:
                 from blockscale.pipeline.safetensors.calibrated import CalibratedFolder  # it brings SciPy
 
@@ -55,7 +59,9 @@ class FolderRun:
             if not dry_run:
                 observer.working_in(work_folder(self.folder))
             observer.planned(planned.plan)
-            errors = None if dry_run else write_folder(planned, source.arrays, source.files, executor, observer)
+            errors = (
+                None if dry_run else write_folder(planned, source.arrays, source.files, executor, observer)
+            )
         return replace(summarize(planned.plan, errors), files=(self.folder,))
 
     def _calibration(self, recipe: Recipe) -> Options | None:

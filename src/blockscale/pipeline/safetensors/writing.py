@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from blockscale.errors import BlockscaleError
+from blockscale.files.disk import write_at
 from blockscale.files.lazy_array import LazyArray
-from blockscale.files.output import Record, write_at
+from blockscale.files.output import Record
 from blockscale.files.output_folder import StagedFolder
 from blockscale.files.safetensors_reader import DTYPES
 from blockscale.models.convert import ConvertedTensor
