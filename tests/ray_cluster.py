@@ -66,7 +66,7 @@ class Cluster:
 
     def __init__(self, namespace, home):
         self.environment = os.environ | loopback_environment(home)
-        command = namespace.enter(sys.executable, __file__, "serve", home)
+        command = namespace.enter(sys.executable, __file__, "serve")
         self._server = _started(command, env=self.environment)
         self.address = self._server.stdout.readline().strip()
         assert self.address, "Ray did not start"
@@ -102,12 +102,12 @@ def _hold():
     sys.stdin.read()
 
 
-def _serve(home):
+def _serve():
     from ray.cluster_utils import Cluster as RayCluster
 
     cluster, nodes = RayCluster(), {}
     common = {"num_gpus": 0, "object_store_memory": 2**28}
-    cluster.add_node(num_cpus=0, include_dashboard=False, temp_dir=home, **common)
+    cluster.add_node(num_cpus=0, include_dashboard=False, **common)
     print(cluster.address, flush=True)
     for verb, argument in map(json.loads, sys.stdin):
         if verb == "add":
@@ -121,4 +121,4 @@ def _serve(home):
 
 
 if __name__ == "__main__":
-    {"hold": _hold, "serve": _serve}[sys.argv[1]](*sys.argv[2:])
+    {"hold": _hold, "serve": _serve}[sys.argv[1]]()

@@ -92,7 +92,8 @@ def real(tmp_path_factory):
     "case",
     [
         f"moe.gguf --imatrix {GOLDEN / 'moe.imatrix.gguf'} --split-max-size 40kB -t NVFP4 -o OUT/m.gguf",
-        "qwen3moe --target-bpw 5 --calibration-text calibration.txt --calibration-tokens 1024 -o OUT/m.gguf",
+        "qwen3moe --target-bpw 8 --types q4_0_rocmfp4,q8_0 --calibration-text calibration.txt "
+        "--calibration-tokens 1024 -o OUT/m.gguf",
         "qwen3 --container safetensors -t NVFP4 -o OUT/m",
     ],
     ids=["experts", "calibrated", "safetensors"],

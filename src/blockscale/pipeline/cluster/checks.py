@@ -13,6 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.disk import write_at
+from blockscale.pipeline.cluster.parcels import fetch
 from blockscale.pipeline.fingerprint import code_digest
 
 Node = dict[str, Any]
@@ -112,6 +113,6 @@ def _on_nodes(
     ]
     for address, answer in answers:
         try:
-            yield address, ray.get(answer)
+            yield address, fetch(answer)
         except (ray.exceptions.TaskUnschedulableError, ray.exceptions.NodeDiedError):
             continue

@@ -19,7 +19,7 @@ from blockscale.simd.cache import cache_folder
 
 LOCAL, AUTO = "local", "auto"
 _CONNECT_SECONDS = 10
-_LONGEST_TEMPORARY_PATH = 20  # Ray puts its sockets deep below this, and their paths end at 107 bytes
+_LONGEST_TEMPORARY_PATH = 16  # Ray puts its sockets deep below this, and their paths end at 107 bytes
 _REMEDY = "start it with `ray start`, and run this on one of its nodes"
 
 
@@ -31,6 +31,7 @@ def loopback_environment(home: Path) -> dict[str, str]:
         "BLOCKSCALE_CACHE_DIR": str(cache_folder()),  # which would move with HOME
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps to 127.0.0.1
+        "RAY_TMPDIR": str(home),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
     }
@@ -59,6 +60,7 @@ def connected(address: str, cpus: int) -> Iterator[None]:
             yield
         finally:
             ray.shutdown()
+            _forget_token()
 
 
 def _initialise(address: str, cpus: int, scratch: Path) -> None:
@@ -72,22 +74,25 @@ def _initialise(address: str, cpus: int, scratch: Path) -> None:
             undo.callback(signal.signal, signal.SIGTERM, handler)
         options: dict[str, Any] = {"logging_level": logging.CRITICAL, "log_to_driver": False}
         if address == LOCAL:
-            options |= {
-                "num_cpus": cpus,
-                "num_gpus": 0,
-                "include_dashboard": False,
-                "_temp_dir": str(scratch),
-            }
+            options |= {"num_cpus": cpus, "num_gpus": 0, "include_dashboard": False}
             for name, value in loopback_environment(scratch).items():
                 undo.callback(_set_variable, name, os.environ.get(name))
                 _set_variable(name, value)
             # Ray read that variable when it was imported.
             undo.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
             ray_constants.ENABLE_RAY_CLUSTER = False
+            _forget_token()
         try:
             ray.init(address, **options)
         except Exception as error:  # Ray has no one type for these
             raise _unusable(address, error) from error
+
+
+def _forget_token() -> None:
+    """Ray reads it once in a process, but each local cluster has its own."""
+    from ray._raylet import AuthenticationTokenLoader
+
+    AuthenticationTokenLoader.instance().reset_cache()
 
 
 def _set_variable(name: str, value: str | None) -> None:

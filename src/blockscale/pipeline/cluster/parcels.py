@@ -1,4 +1,4 @@
-"""Work, packed for another machine."""
+"""Work on its way to another machine, and its answer on the way back."""
 
 import io
 import pickle
@@ -25,7 +25,8 @@ class Packer:
     def pack(self, value: object) -> tuple[Any, ...]:
         """The arguments of `unpack`, once Ray has fetched them."""
         self._stored = {key: entry for key, entry in self._stored.items() if entry[0]() is not None}
-        file, arrays = io.BytesIO(), {}
+        file = io.BytesIO()
+        arrays: dict[ray.ObjectRef, int] = {}
 
         def place_of(array: np.ndarray) -> int:
             return arrays.setdefault(self._store(array), len(arrays))
@@ -59,3 +60,8 @@ def unpack(data: bytes, *arrays: np.ndarray) -> Any:
             return arrays.__getitem__ if found is _shared_array else found
 
     return Unpickler(io.BytesIO(data)).load()
+
+
+def fetch(answer: ray.ObjectRef) -> Any:
+    """Unlike `ray.get`, this lets through whatever a signal handler raises."""
+    return answer.future().result()

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent import futures
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -12,7 +13,7 @@ import ray
 
 from blockscale.errors import BlockscaleError, ResumableError
 from blockscale.pipeline.cluster import checks
-from blockscale.pipeline.cluster.parcels import Packer, unpack
+from blockscale.pipeline.cluster.parcels import Packer, fetch, unpack
 from blockscale.pipeline.executor import Item, Outcome
 from blockscale.pipeline.fingerprint import code_digest
 from blockscale.pipeline.observer import Observer
@@ -56,7 +57,7 @@ class RayTasks:
         with _explained():
             if not checks.working_nodes():
                 observer.noted("the Ray cluster has no CPU; waiting for a node to join")
-                ray.get(ray.remote(num_cpus=1)(lambda: None).remote())
+                fetch(ray.remote(num_cpus=1)(lambda: None).remote())
             checks.check_code()
             if folder is not None:
                 checks.check_folder(folder)
@@ -79,7 +80,7 @@ class RayTasks:
                         in_flight.append(self._task.remote(code_digest(), *packer.pack((work, batch))))
                     if not in_flight:
                         return
-                    done: _Done = ray.get(in_flight[0])
+                    done: _Done = fetch(in_flight[0])
                     in_flight.popleft()
                 yield from done.outcomes
                 if done.error:
@@ -89,8 +90,7 @@ class RayTasks:
         finally:
             for task in in_flight:
                 ray.cancel(task)
-            if in_flight:
-                ray.wait(list(in_flight), num_returns=len(in_flight), timeout=_CANCEL_SECONDS)
+            futures.wait([task.future() for task in in_flight], _CANCEL_SECONDS)
 
     def _cpu_count(self) -> int:
         """Nodes come and go."""
