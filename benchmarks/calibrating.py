@@ -3,59 +3,62 @@
 python benchmarks/calibrating.py calibration.txt
 """
 
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from measuring import TARGET_HEADER, WORK, Run, at_most, print_table, run_blockscale, use_two_threads
+from measuring import TARGET_HEADER, THREADS, WORK, at_most, print_table, run_blockscale, use_two_threads
 
 use_two_threads()
 
-from synthetic import SMALL, gguf
+from synthetic import checkpoint, gguf
+from variants import PURE, TOKENS, Variants
 
-TOKENS = 16384
+from blockscale.models.architecture import network_for
+from blockscale.models.forward.weights import Weights
+from blockscale.models.source import open_model
+from blockscale.pipeline.calibration.estimate import estimate
+
 OUT = WORK / "calibrated.gguf"
-KINDS = {
-    "`--calibrate`": (("--pure", "--token-embedding-type", "q8_0"), 5),
-    "`--target-bpw`": (("--target-bpw", 5.349), 12),
-}
 
 
-def calibrate(model: Path, text: str, tokens: int, options: tuple) -> Run:
-    flags = "--calibration-text", text, "--calibration-tokens", tokens, *options
-    return run_blockscale("quantize", model, "-o", OUT, "--force", *flags)
-
-
-def against_depth(text: str) -> Iterator[tuple]:
+def against_depth(text: Path) -> Iterator[tuple]:
     shallow, deep = gguf("shallow-llama", "BF16"), gguf("deep-llama", "BF16")
-    for kind, (options, _) in KINDS.items():
-        calibrate(shallow, text, 2048, options)  # compiles
-        few, many = (calibrate(model, text, 2048, options) for model in (shallow, deep))
+    common = "-o", OUT, "--force", "--calibration-text", text, "--calibration-tokens", 2048
+    for kind, flags in (("`--calibrate`", PURE), ("Size target", ("--target-bpw", 5.35))):
+        # The first run compiles.
+        _, few, many = (run_blockscale("quantize", m, *common, *flags) for m in (shallow, shallow, deep))
         times = f"{many.seconds:.1f} s", f"{few.seconds:.1f} s"
         yield at_most(f"{kind}, 60 layers / 6: time", *times, many.seconds / few.seconds, 10)
         sizes = (f"{run.peak_bytes / 1e6:.0f} MB" for run in (many, few))
         yield at_most(f"{kind}, 60 layers / 6: peak memory", *sizes, many.peak_bytes / few.peak_bytes, 1.1)
 
 
-def against_imatrix(text: str) -> Iterator[tuple]:
-    model = gguf(SMALL, "BF16")
-    collect = "imatrix", model, "--text", text, "-o", OUT, "--force", "--chunks"
-    run_blockscale(*collect, 1)  # compiles
-    peer = run_blockscale(*collect, TOKENS // 512).seconds
-    for kind, (options, target) in KINDS.items():
-        run = calibrate(model, text, TOKENS, options)
-        OUT.replace(WORK / f"{kind.strip('`-')}.gguf")  # for quality.py to judge
-        what = f"{kind} / `imatrix`, {TOKENS:,} tokens"
-        yield at_most(
-            what,
-            f"{run.seconds:.0f} s, {run.peak_bytes / 1e6:.0f} MB",
-            f"{peer:.1f} s",
-            run.seconds / peer,
-            target,
-        )
+def against_imatrix(variants: Variants) -> Iterator[tuple]:
+    run_blockscale("imatrix", variants.base, "--text", variants.text, "-o", OUT, "--force", "--chunks", 1)
+    peer = variants.timed("imatrix").seconds
+    for kind, name, target in (("`--calibrate`", "calibrated", 5), ("Size target", "91.73MB", 12)):
+        run = variants.timed(name)
+        foretold = re.search(r"about (.+) of memory", run.output)[1]
+        own = f"{run.seconds:.0f} s, {run.peak_bytes / 1e6:.0f} MB (it estimated {foretold})"
+        yield at_most(f"{kind} / `imatrix`, 135M", own, f"{peer:.1f} s", run.seconds / peer, target)
+
+
+def estimate_for_27b() -> str:
+    model = open_model(checkpoint("qwen35-27b", hollow=True))
+    network = network_for(model, Weights(model, THREADS))
+    needs = [estimate(network, TOKENS, *case) for case in ((False, False), (False, True), (True, False))]
+    given, target, writing = (
+        f"{seconds / 3600:.0f} hours and {size / 1e9:.0f} GB" for seconds, size in needs
+    )
+    return (
+        f"For a dense 27B model on these {THREADS} threads, the command's own estimate is {given} of memory; "
+        f"{target} with a size target; and {writing} if the model writes its text."
+    )
 
 
 if __name__ == "__main__":
-    print_table(
-        TARGET_HEADER, (row for rows in (against_depth, against_imatrix) for row in rows(sys.argv[1]))
-    )
+    text = Path(sys.argv[1])
+    print_table(TARGET_HEADER, (*against_depth(text), *against_imatrix(Variants(text))))
+    print(estimate_for_27b())

@@ -114,7 +114,7 @@ def at_least(what: str, ours: str, peer: str, ratio: float, target: float) -> tu
 
 
 def at_most(what: str, ours: str, peer: str, value: float, target: float, unit: str = "×") -> tuple[str, ...]:
-    digits = 0 if value >= 100 else 2
+    digits = 0 if value >= 100 else 4 if value < 0.3 and not unit else 2
     return (
         what,
         ours,

@@ -14,6 +14,7 @@ import tracemalloc
 from collections.abc import Callable
 
 import torch
+from measuring import TARGET_HEADER, at_least, at_most, print_table
 from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.prototype.mx_formats.mx_tensor import to_mx
 from torchao.prototype.mx_formats.utils import to_blocked
@@ -23,13 +24,13 @@ from blockscale.simd.isa import active_isa
 
 E4M3 = mx.DType.kFloat8E4M3
 PAUSE = 0.02  # seconds for the last case's threads to stop spinning
-# A case, the case to compare it with, and the highest ratio of their times.
+# A case, the case to compare it with, and the least speed-up; against a copy, the highest ratio of times.
 TARGETS = (
-    ("row-wise", "torchao row-wise", 1 / 3),
+    ("row-wise", "torchao row-wise", 3),
     ("row-wise", "copy", 2.5),
-    ("cast-and-transpose", "torchao transpose", 1 / 25),
+    ("cast-and-transpose", "torchao transpose", 25),
     ("cast-and-transpose", "copy", 3.5),
-    ("cast-and-transpose, swizzled", "torchao transpose, swizzled", 1 / 25),
+    ("cast-and-transpose, swizzled", "torchao transpose, swizzled", 25),
     ("cast-and-transpose, swizzled", "copy", 3.5),
     ("scales, then cast-and-transpose", "column-wise, then byte transpose", 1.0),
 )
@@ -127,14 +128,17 @@ def main() -> None:
     seconds = median_seconds(peer_cases(x) | ours, options.rounds, x.device)
     extras = {name: f"{extra_bytes(case, x.device) / x.nbytes:.2%}" for name, case in ours.items()}
     machine = torch.cuda.get_device_name() if x.is_cuda else f"{active_isa().name}, {options.threads} threads"
-    print(f"{options.size} x {options.size} bf16; {machine}; torch {torch.__version__}\n")
-    print("| Case | ms | Extra memory, of the input |\n|---|--:|--:|")
-    for name, taken in seconds.items():
-        print(f"| {name} | {taken * 1e3:.3f} | {extras.get(name, '')} |")
-    print("\n| Case | Against | Ratio of times | Target | Met |\n|---|---|--:|--:|---|")
-    for name, other, limit in TARGETS:
-        ratio = seconds[name] / seconds[other]
-        print(f"| {name} | {other} | {ratio:.3f} | {limit:.3g} | {'yes' if ratio <= limit else 'no'} |")
+    print(f"{options.size} × {options.size} bf16; {machine}; torch {torch.__version__}.\n")
+    shown = {name: f"{taken * 1e3:.2f} ms" for name, taken in seconds.items()}
+
+    def row(name: str, other: str, limit: float) -> tuple:
+        cells, ratio = (f"{name} / {other}", shown[name], shown[other]), seconds[name] / seconds[other]
+        return at_most(*cells, ratio, limit) if other == "copy" else at_least(*cells, 1 / ratio, limit)
+
+    print_table(TARGET_HEADER, (row(*target) for target in TARGETS))
+    print_table(
+        ("Case", "Time", "Extra memory (target 5 %)"), ((name, shown[name], extras[name]) for name in ours)
+    )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """`blockscale quantize` and the encoders, beside conda-forge's llama-quantize. Needs 25 GB of disk."""
 
-import math
 import os
 import statistics
 import tempfile
@@ -26,7 +25,7 @@ from measuring import (
 use_two_threads()
 
 import numpy as np
-from synthetic import MEDIUM, checkpoint, gguf
+from synthetic import MEDIUM, checkpoint, gguf, weights_in
 
 import blockscale
 from blockscale.formats import ROCM_FORMATS
@@ -54,10 +53,6 @@ def race(
     pairs = [(ours(source, *options).seconds, theirs(source, *peer).seconds) for _ in range(rounds)]
     own, other = map(statistics.median, zip(*pairs, strict=True))
     return at_most(what, f"{own:.2f} s", f"{other:.2f} s", own / other, target)
-
-
-def weights_in(source: Path) -> int:
-    return sum(math.prod(tensor.shape) for tensor in open_model(source).tensors)
 
 
 def encoder_rates(source: Path) -> Iterator[tuple]:

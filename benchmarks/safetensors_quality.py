@@ -9,10 +9,12 @@ The target is at most half of torchao's KLD, with calibration.
 import argparse
 import copy
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 import transformers
+from measuring import TARGET_HEADER, at_most, print_table
 from torchao.prototype.mx_formats.mx_tensor import MXTensor
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
 
@@ -65,7 +67,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 @torch.no_grad()
-def measure(arguments: argparse.Namespace, scratch: Path) -> None:
+def measure(arguments: argparse.Namespace, scratch: Path) -> Iterator[tuple]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
     tokens = tokenizer(arguments.text.read_text(encoding="utf-8"), verbose=False).input_ids
     count = min(arguments.chunks, len(tokens) // CONTEXT)
@@ -79,26 +81,22 @@ def measure(arguments: argparse.Namespace, scratch: Path) -> None:
         "calibration_tokens": arguments.calibration_tokens,
     }
 
-    print("| Type | Rounding | Mean KLD | Of torchao's | Target |\n|---|---|---|---|---|", flush=True)
     for kind in arguments.kinds or ["NVFP4", "MXFP4"]:
-        found = {}
-        for label, options in (("searched scales", {}), ("calibrated", calibration)):
-            folder = scratch / f"{kind} {label}"
+        found = []
+        for options in ({}, calibration):
+            folder = scratch / f"{kind}-{len(found)}"
             result = blockscale.quantize_model(
                 arguments.model, folder, kind, container="safetensors", **options
             )
             dense = transformers.CompressedTensorsConfig(dequantize=True)
-            found[label] = divergence(load(folder, quantization_config=dense), chunks, exact)
+            found.append(divergence(load(folder, quantization_config=dense), chunks, exact))
         names = [tensor.name for tensor in result.tensors if tensor.type == kind]
-        theirs = divergence(rounded_by_torchao(base, kind, names), chunks, exact)
-        for label, own in ({"torchao": theirs} | found).items():
-            ratio, error = own.mean() / theirs.mean(), own.std() / len(own) ** 0.5
-            verdict = ("met" if ratio <= TARGET else "missed") if label == "calibrated" else ""
-            print(
-                f"| {kind} | {label} | {own.mean():.4f} ± {error:.4f} | {ratio:.2f} | {verdict} |", flush=True
-            )
+        found.append(divergence(rounded_by_torchao(base, kind, names), chunks, exact))
+        plain, own, theirs = (f"{kld.mean():.4f} ± {kld.std() / len(kld) ** 0.5:.4f}" for kld in found)
+        ratio = float(found[1].mean() / found[2].mean())
+        yield at_most(f"{kind}, calibrated / torchao", f"{own} (uncalibrated {plain})", theirs, ratio, TARGET)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        measure(parse_arguments(), Path(folder))
+        print_table(TARGET_HEADER, measure(parse_arguments(), Path(folder)))

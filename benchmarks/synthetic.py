@@ -15,6 +15,7 @@ from blockscale.files.hub import resolve_source
 from blockscale.models.architecture import architecture_for
 from blockscale.models.config import Config
 from blockscale.models.mapping import ExpertsRule
+from blockscale.models.source import open_model
 
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -39,11 +40,15 @@ CONFIGS = {
     "wide-qwen35": _COMMON  # 2 GB in 4 bits
     | {"model_type": "qwen3_5_text", "hidden_size": 2560, "intermediate_size": 9216, "num_hidden_layers": 32}
     | {"num_attention_heads": 16, "num_key_value_heads": 4},
+    "qwen35-27b": _COMMON  # only ever hollow
+    | {"model_type": "qwen3_5_text", "hidden_size": 5120, "intermediate_size": 17408, "num_hidden_layers": 64}
+    | {"num_attention_heads": 24, "num_key_value_heads": 4, "linear_num_value_heads": 48}
+    | {"vocab_size": 248320, "tie_word_embeddings": False},
 }
 
 
-def checkpoint(name: str) -> Path:
-    """A folder for a name in CONFIGS, or for a hub id."""
+def checkpoint(name: str, hollow: bool = False) -> Path:
+    """A folder for a name in CONFIGS, or for a hub id. Hollow weights are zeros that take no disk space."""
     if name not in CONFIGS:
         return resolve_source(name)
     folder = WORK / name
@@ -52,7 +57,7 @@ def checkpoint(name: str) -> Path:
         (folder / "config.json").write_text(json.dumps(CONFIGS[name]))
         for file in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copyfile(resolve_source(SMALL) / file, folder / file)
-        _write_weights(folder / "draft", _shapes(Config(folder / "config.json", CONFIGS[name])))
+        _write_weights(folder / "draft", _shapes(Config(folder / "config.json", CONFIGS[name])), hollow)
         (folder / "draft").rename(folder / "model.safetensors")
     return folder
 
@@ -65,6 +70,10 @@ def gguf(name: str, preset: str, **options: object) -> Path:
     return path
 
 
+def weights_in(source: Path) -> int:
+    return sum(math.prod(tensor.shape) for tensor in open_model(source).tensors)
+
+
 def _shapes(config: Config) -> dict[str, tuple[int, ...]]:
     shapes = {}
     for rule in architecture_for(config)(config).rules():
@@ -75,7 +84,7 @@ def _shapes(config: Config) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def _write_weights(path: Path, shapes: dict[str, tuple[int, ...]]) -> None:
+def _write_weights(path: Path, shapes: dict[str, tuple[int, ...]], hollow: bool) -> None:
     header, offset = {}, 0
     for name, shape in shapes.items():
         header[name] = {
@@ -90,6 +99,9 @@ def _write_weights(path: Path, shapes: dict[str, tuple[int, ...]]) -> None:
     )
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(encoded)) + encoded)
+        if hollow:
+            file.truncate(file.tell() + offset)
+            return
         for number, (name, shape) in enumerate(shapes.items()):
             count = math.prod(shape)
             if name.endswith("norm.weight"):

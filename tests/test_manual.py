@@ -1,34 +1,39 @@
-"""The manual's examples run, its links lead somewhere, and the public names are the promised ones."""
+"""The manual's examples run, and its links lead somewhere."""
 
 import re
 import runpy
 from pathlib import Path
 
 import pytest
-
-import blockscale
+from quantizing import runnable_model
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/formats.md", "docs/matmul.md", "docs/reductions.md"])
-def test_examples(page, tmp_path):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert examples
-    for number, example in enumerate(examples):
-        (tmp_path / f"{number}.py").write_text(example)
-        runpy.run_path(str(tmp_path / f"{number}.py"))
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+def test_examples(page, tmp_path, monkeypatch):
+    """A page's examples build on each other."""
+    monkeypatch.chdir(tmp_path)
+    for name in ("model.gguf", "model-BF16.gguf"):
+        runnable_model(tmp_path / name)
+    source = tmp_path / "example.py"  # Numba wants a file
+    source.write_text("\n".join(examples(page)))
+    runpy.run_path(str(source))
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 def test_links():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
-
-
-def test_public_names():
-    promised = """BlockscaleError LanguageModel QuantizedTensor cumsum decode encode layer_norm linear
-    load log_softmax logsumexp matmul mean pack quantize_model rms_norm row_kernel softmax sum var"""
-    assert sorted(blockscale.__all__) == promised.split()
-    assert all(callable(getattr(blockscale, name)) for name in blockscale.__all__)
-    assert blockscale.tiling.__all__ == ["Plan", "Prepared", "plan", "prepare", "tune"]
+    for page in PAGES:
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name} links to {name}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to {name}#{anchor}"

@@ -1,0 +1,101 @@
+"""Run the benchmarks, and write their tables and plots into the manual.
+
+    python benchmarks/all.py --eval-text eval.txt --calibration-text calibration.txt [SUITE ...]
+
+A suite's output replaces what lies between its two marks on its page. One that fails leaves that as it is.
+"""
+
+import argparse
+import datetime
+import importlib.util
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from measuring import ROOT, THREADS
+from plots import draw_quality, draw_speed
+from synthetic import SMALL
+
+from blockscale.simd.isa import active_isa
+
+DOCS = ROOT / "docs"
+# Each is a script here, with these arguments.
+SUITES = {
+    "quantizing": "",
+    "cluster": "",
+    "calibrating": "{calibration}",
+    "quality": "{eval} {calibration}",
+    "presets": "{eval} {calibration}",
+    "safetensors_quality": f"{SMALL} {{eval}} --calibration-text {{calibration}}",
+    "inference": "",
+    "compute": "",
+    "tiling_study": "",
+    "microscaling": "",
+}
+
+
+def machine() -> str:
+    facts = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    found = [
+        re.search(rf"^{key}\s*: (.+)", facts, re.MULTILINE) for key in ("model name", "cpu family", "model")
+    ]
+    name = "{} (family {}, model {})".format(*(m[1] for m in found)) if all(found) else platform.machine()
+    return f"{name}, {active_isa().name} path, {THREADS} cores, {datetime.date.today()}"
+
+
+def record(suite: str, output: str) -> None:
+    page = DOCS / ("tiling-study.md" if suite == "tiling_study" else "benchmarks.md")
+    start, end = f"<!-- {suite} -->", f"<!-- end of {suite} -->"
+    before, rest = page.read_text().split(start)
+    page.write_text(f"{before}{start}\n{output.strip()}\n\n*{machine()}.*\n{end}{rest.split(end)[1]}")
+
+
+def run(suite: str, texts: dict[str, Path]) -> bool:
+    arguments = [argument.format(**texts) for argument in SUITES[suite].split()]
+    command = [sys.executable, Path(__file__).with_name(f"{suite}.py"), *arguments]
+    print(f"## {suite}\n", flush=True)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        lines = []
+        for line in process.stdout:
+            print(line, end="", flush=True)
+            lines.append(line)
+    if process.returncode == 0:
+        record(suite, "".join(lines))
+    return process.returncode == 0
+
+
+def parse_arguments() -> tuple[list[str], dict[str, Path]]:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"default: {' '.join(SUITES)}")
+    parser.add_argument("--eval-text", type=Path)
+    parser.add_argument("--calibration-text", type=Path)
+    options = parser.parse_args()
+    suites = options.suites or list(SUITES)
+    texts = {"eval": options.eval_text, "calibration": options.calibration_text}
+    for suite in suites:
+        if suite not in SUITES:
+            parser.error(f"there is no suite {suite!r}; choose from {', '.join(SUITES)}")
+        for name, path in texts.items():
+            if f"{{{name}}}" in SUITES[suite] and not (path and path.is_file()):
+                parser.error(f"{suite} needs a file for --{name}-text")
+    if "inference" in suites and not importlib.util.find_spec("llama_cpp"):
+        parser.error("inference needs its peer: pip install llama-cpp-python")
+    return suites, texts
+
+
+def main() -> None:
+    suites, texts = parse_arguments()
+    failed = [suite for suite in suites if not run(suite, texts)]
+    page = (DOCS / "benchmarks.md").read_text()
+    draw_quality(page, DOCS / "quality.png")
+    draw_speed(page, DOCS / "speed.png")
+    if failed:
+        sys.exit(f"failed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""Quantized files that several benchmarks judge. Each is made once for a version of the code and a text."""
+
+import hashlib
+from pathlib import Path
+
+from measuring import WORK, Run, run_blockscale
+from synthetic import SMALL, gguf
+
+from blockscale.pipeline.fingerprint import code_digest
+
+TOKENS = 16384
+PURE = "--pure", "--token-embedding-type", "q8_0"
+
+
+class Variants:
+    def __init__(self, text: Path, model: str = SMALL) -> None:
+        self.text, self.base = text, gguf(model, "BF16")
+        identity = hashlib.sha256(code_digest() + text.read_bytes()).hexdigest()[:8]
+        self.folder = WORK / f"{self.base.stem}-{identity}"
+        self.folder.mkdir(exist_ok=True)
+        calibrated = "--calibration-text", text, "--calibration-tokens", TOKENS
+        self._statistics = self.folder / "statistics.json"
+        surveyed = *calibrated, "--statistics", self._statistics
+        self._flags = {
+            "imatrix": ("--text", text, "--chunks", TOKENS // 512),
+            "weighted": (*PURE, "--imatrix", self.path("imatrix")),
+            "MXFP4": (*PURE, "--imatrix", self.path("imatrix"), "-t", "MXFP4"),
+            "calibrated": (*PURE, *calibrated),
+            "self-written": (*PURE, "--calibrate"),
+            "91.73MB": (*surveyed, "--target-size", "91.73MB"),
+            "102.2MB": (*surveyed, "--target-size", "102.2MB"),
+        }
+
+    def path(self, name: str) -> Path:
+        return self.folder / f"{name}.gguf"
+
+    def timed(self, name: str) -> Run:
+        """Made again, from nothing."""
+        self._statistics.unlink(missing_ok=True)
+        return self._make(name)
+
+    def made(self, name: str) -> Path:
+        if not self.path(name).exists():
+            if "--imatrix" in self._flags[name]:
+                self.made("imatrix")
+            self._make(name)
+        return self.path(name)
+
+    def _make(self, name: str) -> Run:
+        command = "imatrix" if name == "imatrix" else "quantize"
+        return run_blockscale(command, self.base, "-o", self.path(name), "--force", *self._flags[name])
