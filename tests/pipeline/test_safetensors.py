@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from quantizing import exit_code
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tiny_models import MODELS, edit_json, edit_weights, reference_logits, tiny_model
 from tiny_tokenizers import byte_level_tokenizer
 from torchao.prototype.mx_formats.mx_tensor import MXTensor
@@ -26,6 +26,8 @@ TYPES = ("MXFP4", "MXFP8", "NVFP4")
 WIDER = {"llama": {"intermediate_size": 128}, "llama-biased-tied": {"intermediate_size": 128}}
 WIDER["qwen35"] = {"linear_num_value_heads": 4, "num_hidden_layers": 2}
 WIDER["qwen35"]["layer_types"] = ["linear_attention", "full_attention"]
+WIDER["qwen3moe"] = {"moe_intermediate_size": 64}
+WIDER["qwen35moe"] = WIDER["qwen35"] | WIDER["qwen3moe"] | {"shared_expert_intermediate_size": 128}
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +100,10 @@ def assert_groups_share_scales(out):
         ("qwen35", "NVFP4"),
         ("qwen35-vision", "NVFP4"),
         ("gemma3-vision", "NVFP4"),
+        ("mixtral", "MXFP4"),
+        ("qwen3moe", "NVFP4"),
+        ("qwen35moe", "NVFP4"),
+        ("qwen35moe-vision", "MXFP4"),
     ],
 )
 def test_transformers_loads_the_weights_that_we_decode(saved, out, name, kind):
@@ -142,6 +148,24 @@ def test_calibration_survives_the_way_back(saved, out, calibration, name, kind):
     assert not list(out.parent.glob("out.*"))
     if kind == "NVFP4":
         assert_groups_share_scales(out)
+
+
+def test_fused_experts_are_written_a_matrix_each(saved, out, tmp_path):
+    source = shutil.copytree(saved("qwen3moe"), tmp_path / "fused")
+    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    save_file(model.state_dict(), source / "model.safetensors")
+    assert "model.layers.0.mlp.experts.gate_up_proj" in decoded(source)
+    write(source, out)
+    write(saved("qwen3moe"), tmp_path / "apart")
+    torch.testing.assert_close(decoded(out), decoded(tmp_path / "apart"), rtol=0, atol=0)
+
+
+def test_calibrated_experts_keep_their_places(saved, out, calibration):
+    write(saved("qwen35moe"), out, **calibration)
+    checked_logits("qwen35moe", saved("qwen35moe"), out)
+    before, after = decoded(saved("qwen35moe")), decoded(out)
+    for name in (name for name in before if ".experts." in name):
+        assert torch.cosine_similarity(before[name].flatten(), after[name].flatten(), 0) > 0.7, name
 
 
 def test_shards_and_side_files_but_no_code(saved, out, tmp_path):
@@ -215,7 +239,8 @@ def test_a_nan_leaves_nothing(saved, out, tmp_path, name):
     ("name", "options", "message"),
     [
         ("gpt2", {}, "Conv1D"),
-        ("qwen3moe", {}, "mixture of experts"),
+        ("qwen3moe", {"kind": "MXFP8"}, "mixture of experts"),
+        ("mixtral", {}, "do not split into NVFP4 blocks"),
         ("llama", {"kind": "Q4_0"}, "one of MXFP4, MXFP8, NVFP4"),
         ("llama", {"kind": "MXFP8", "calibrate": True}, "MXFP8 cannot be calibrated"),
         ("llama", {"tensor_type": "up=q8_0", "target_bpw": 4}, "--tensor-type, --target-bpw"),

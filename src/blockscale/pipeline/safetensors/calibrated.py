@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from blockscale.files.lazy_array import LazyArray
+from blockscale.files.lazy_array import LazyArray, Window
 from blockscale.files.model import LazyTensor, Model
 from blockscale.files.output_folder import check_folder
 from blockscale.pipeline.calibration.options import Options
@@ -68,7 +68,10 @@ class CalibratedFolder(CalibratedRun):
         arrays, divisors = dict(self.source.arrays), {}
         for name, rule in self.source.rules.items():
             if (tensor := job.sources[rule.name]) is not originals[rule.name]:
-                arrays[name] = rule.to_checkpoint(_Fitted(tensor, self.planned.layout))[rule.source]
+                fitted: LazyArray = _Fitted(tensor, self.planned.layout)
+                if name in self.source.experts:
+                    fitted = Window(fitted, rule.shape, self.source.experts[name] * rule.shape[0])
+                arrays[name] = rule.to_checkpoint(fitted)[rule.source]
             if scale := job.sources.get(_scale_of(rule.name)):
                 divisors[name] = scale.read(0, 1).item()
         write_folder(self.planned, arrays, job.inputs, self.executor, self.observer, divisors)
@@ -78,13 +81,13 @@ class CalibratedFolder(CalibratedRun):
         """The folder's choices under GGUF's names."""
         plan, rules = self.planned.plan, self.source.rules
         tensors = {tensor.name: PlannedTensor.copy_of(tensor) for tensor in self.model.tensors}
-        for chosen in (tensor for tensor in plan.tensors if tensor.fused):
+        for chosen in (tensor for tensor in plan.tensors if tensor.format == self.planned.layout.format):
             name = rules[chosen.name].name
             tensors[name] = replace(
                 tensors[name],
                 format=chosen.format,
                 search=True,
-                scale=_scale_of(name) if self.planned.layout.has_global_scale else None,
+                scale=_scale_of(name) if self.planned.layout.has_global_scale and chosen.fused else None,
                 fused=tuple(rules[member].name for member in chosen.fused),
             )
         whole = Shard(self.planned.folder, self.planned.layout.label.encode(), plan.size)

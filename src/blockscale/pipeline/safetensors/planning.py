@@ -14,7 +14,7 @@ from blockscale.models.mapping import Rule, unwrapped
 from blockscale.models.steps import Regroup
 from blockscale.pipeline.plan import Plan, PlannedTensor, Shard
 from blockscale.pipeline.safetensors.layouts import NO_GGML_ID, Layout
-from blockscale.pipeline.safetensors.source import Source
+from blockscale.pipeline.safetensors.source import USE_GGUF, Source
 
 _SHARD_BYTES = 5 * 10**9
 # The matrices that are quantized. vLLM joins those of a group into one, with a single global scale.
@@ -22,6 +22,8 @@ _GROUPS = (
     ("attn_q", "attn_k", "attn_v"),
     ("attn_qkv", "attn_gate"),
     ("ffn_gate", "ffn_up"),
+    ("ffn_gate_shexp", "ffn_up_shexp"),
+    ("ffn_down_shexp",),
     ("attn_output",),
     ("ssm_out",),
     ("ffn_down",),
@@ -58,7 +60,7 @@ def plan_folder(
     warnings = [f"one tensor is alone over --split-max-size in {some_of(oversized)}"] if oversized else []
     files += [_config(source, layout, tensors), *_side_files(source.folder)]
     shards = tuple(Shard(folder / file.name, file.header, file.size) for file in files)
-    plan = Plan(tuple(tensors), shards, tuple(_notes(source)), tuple(warnings))
+    plan = Plan(tuple(tensors), shards, tuple(_notes(source, layout)), tuple(warnings))
     return FolderPlan(folder, layout, plan, {n: [places[e.name] for e in own] for n, own in entries.items()})
 
 
@@ -72,7 +74,10 @@ def _choose(source: Source, layout: Layout, calibrated: bool) -> list[PlannedTen
         tensor = PlannedTensor(name, array.shape, own, own, "never quantized")
         rule = source.rules.get(name)
         match = rule and re.fullmatch(r"(blk\.\d+)\.(\w+)\.weight", rule.name)
-        if rule and match and match[2] in _FUSED:
+        if name in source.experts:
+            _check_expert(source, name, layout)
+            tensor = replace(tensor, format=layout.format, reason="expert", search=True)
+        elif rule and match and match[2] in _FUSED:
             if array.columns % layout.format.block_size:
                 tensor = replace(tensor, reason="Linear", wanted=layout.format)
             elif calibrated and _breaks_groups(rule, layout):
@@ -82,6 +87,20 @@ def _choose(source: Source, layout: Layout, calibrated: bool) -> list[PlannedTen
                 tensor = replace(tensor, format=layout.format, reason="Linear", search=True, fused=group)
         tensors.append(tensor)
     return tensors
+
+
+def _check_expert(source: Source, name: str, layout: Layout) -> None:
+    """transformers has a loader of its own for experts, which expects all of them packed."""
+    if layout.bits != 4:
+        raise BlockscaleError(
+            f"{source.folder} is a mixture of experts, whose {layout.format.label} scales transformers "
+            "misreads; use -t MXFP4 or NVFP4"
+        )
+    if (columns := source.arrays[name].columns) % layout.format.block_size:
+        raise BlockscaleError(
+            f"{source.folder}: the rows of {name} ({columns}) do not split into {layout.format.label} blocks "
+            f"of {layout.format.block_size}; choose another type, or {USE_GGUF}"
+        )
 
 
 def _breaks_groups(rule: Rule, layout: Layout) -> bool:
@@ -113,8 +132,10 @@ def _side_files(folder: Path) -> list[File]:
     return [File.holding(path.relative_to(folder).as_posix(), read_bytes(path)) for path in paths]
 
 
-def _notes(source: Source) -> list[str]:
+def _notes(source: Source, layout: Layout) -> list[str]:
     notes = list(source.notes)
+    if source.experts and layout.has_global_scale:
+        notes.append("the experts' global scale is 1, since transformers would ignore any other")
     if kinds := sorted({array.quantized_as for array in source.arrays.values() if array.quantized_as}):
         notes.append(
             f"the checkpoint is already quantized ({', '.join(kinds)}); its original would do better"

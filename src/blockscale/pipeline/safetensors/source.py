@@ -12,10 +12,11 @@ from blockscale.models.architecture import Architecture, architecture_for, known
 from blockscale.models.config import Config
 from blockscale.models.convert import check_config
 from blockscale.models.leftovers import account_for_leftovers
-from blockscale.models.mapping import Rule, Weights, unwrapped
+from blockscale.models.mapping import ExpertsRule, Rule, Weights, unwrapped
 from blockscale.models.steps import Transpose
 
-_USE_GGUF = "leave out --container safetensors to write a GGUF"
+USE_GGUF = "leave out --container safetensors to write a GGUF"
+_EXPERTS = ".experts."
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Source:
     folder: Path
     arrays: dict[str, LazyArray]
     rules: dict[str, Rule]  # by the names in `arrays`; towers and an MTP head have none
+    experts: dict[str, int]  # the number of each array that is one expert's matrix
     files: list[Path]
     notes: list[str]
 
@@ -44,8 +46,19 @@ def open_source(source: str | Path, revision: str | None) -> Source:
         for rule in architecture.rules()
         if isinstance(rule, Rule) and rule.to_gguf(weights) is not None
     }
+    arrays, experts = dict(arrays), {}
+    for stack in architecture.rules():
+        if isinstance(stack, ExpertsRule):
+            matrices = stack.to_checkpoint(stack.to_gguf(weights))
+            stored = weights.taken[-1]
+            if len(weights.arrays[stored].shape) == 3:
+                arrays.pop(stored, None)  # loaders want quantized experts a matrix each
+            for number, (usual, matrix) in enumerate(matrices.items()):
+                name = stored.partition(_EXPERTS)[0] + _EXPERTS + usual.partition(_EXPERTS)[2]
+                arrays.setdefault(name, matrix)
+                rules[name], experts[name] = Rule(stack.name, usual, matrix.shape), number
     account_for_leftovers(weights, has_mtp=False, has_blocks=True)  # for its refusals: here all are kept
-    return Source(folder, arrays, rules, checkpoint.files, checkpoint.notes)
+    return Source(folder, arrays, rules, experts, checkpoint.files, checkpoint.notes)
 
 
 def _architecture(folder: Path) -> Architecture:
@@ -62,13 +75,8 @@ def _architecture(folder: Path) -> Architecture:
     check_config(folder)
     architecture = kind(config)
     for rule in architecture.block_rules(0):
-        if not isinstance(rule, Rule):
+        if isinstance(rule, Rule) and any(isinstance(step, Transpose) for step in rule.steps):
             raise BlockscaleError(
-                f"{folder} is a mixture of experts, which transformers does not load as Linear modules; "
-                f"{_USE_GGUF}"
-            )
-        if any(isinstance(step, Transpose) for step in rule.steps):
-            raise BlockscaleError(
-                f"{folder} has Conv1D layers, and compressed-tensors loads only Linear ones; {_USE_GGUF}"
+                f"{folder} has Conv1D layers, and compressed-tensors loads only Linear ones; {USE_GGUF}"
             )
     return architecture
