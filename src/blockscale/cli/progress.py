@@ -47,7 +47,7 @@ class TerminalObserver(Observer):
         self.close()
         if done:
             say(f"note: resuming an interrupted run at {done / total:.0%}", err=True)
-        if sys.stderr and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+        if can_show_bar():
             self._bar = new_bar()
             self._task = self._bar.add_task(stage, total=total, completed=done)
             self._bar.start()
@@ -83,6 +83,10 @@ def shown_progress() -> Iterator[TerminalObserver]:
             say(f"note: repeat the command to resume, or delete {folder}", err=True)
         raise
     observer.close()
+
+
+def can_show_bar() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
 
 
 def new_bar() -> "Progress":

@@ -1,13 +1,11 @@
 """Progress and warnings on stderr, for the commands that run a model."""
 
-import os
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from blockscale.cli.progress import COMPILING, new_bar
+from blockscale.cli.progress import COMPILING, can_show_bar, new_bar
 from blockscale.cli.text import say, warn
 from blockscale.simd.cache import on_compile
 
@@ -25,7 +23,7 @@ class Status:
     def stage(self, name: str) -> Callable[[int, int], None]:
         self.clear()
         began = time.monotonic()
-        visible = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        visible = can_show_bar()
 
         def advance(done: int, total: int) -> None:
             if not visible or time.monotonic() - began < _QUIET_SECONDS:

@@ -16,9 +16,9 @@ from blockscale.models.architecture import Architecture, architecture_for
 from blockscale.models.config import Config
 from blockscale.models.leftovers import account_for_leftovers
 from blockscale.models.mapping import Weights
+from blockscale.models.source import MTP_MODES
 from blockscale.tokenizer.convert import convert_tokenizer
 
-MTP_MODES = ("keep", "drop", "only")
 # Matrices that llama.cpp wants in F32, as it does every vector.
 KEPT_IN_F32 = re.compile(r"(ffn_gate_inp|ffn_gate_inp_shexp|position_embd|ssm_conv1d)\.weight$")
 VALUE_TYPES = {int: ValueType.UINT32, float: ValueType.FLOAT32, str: ValueType.STRING}

@@ -6,6 +6,8 @@ from blockscale.files.gguf_reader import read_gguf
 from blockscale.files.hub import resolve_source
 from blockscale.files.model import Model
 
+MTP_MODES = ("keep", "drop", "only")
+
 
 def open_model(
     source: str | Path, revision: str | None = None, mtp: str = "keep", tokenizer_pre: str | None = None

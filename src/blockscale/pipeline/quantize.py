@@ -15,7 +15,7 @@ from blockscale.files.dialects import dialect_named
 from blockscale.files.gguf_reader import GgufModel
 from blockscale.files.hub import HUB_URL
 from blockscale.files.model import Model, Value, ValueType
-from blockscale.models.source import open_model
+from blockscale.models.source import MTP_MODES, open_model
 from blockscale.pipeline.calibration.command import command_line
 from blockscale.pipeline.calibration.options import calibration_options
 from blockscale.pipeline.importance import for_blocks_of, load_importance
@@ -33,7 +33,6 @@ _GGUF_ONLY = (
     *("pure", "imatrix", "tensor_type", "tensor_type_file", "token_embedding_type", "output_tensor_type"),
     *("allow_requantize", "ids", "mtp", "target_size", "target_bpw", "types", "save_mix"),
 )
-_MTP_MODES = ("keep", "drop", "only")
 _SOURCE_SUFFIXES = re.compile(
     r"([-._](b?f16|f32|fp16|fp32))?(-[0-9]{5}-of-[0-9]{5})?(\.gguf)?$", re.IGNORECASE
 )
@@ -117,8 +116,8 @@ def quantize_model(
         output_tensor_type=optional_format(output_tensor_type),
         allow_requantize=allow_requantize,
     )
-    if mtp not in _MTP_MODES:
-        raise BlockscaleError(f"unknown --mtp {mtp!r}; choose one of {', '.join(_MTP_MODES)}")
+    if mtp not in MTP_MODES:
+        raise BlockscaleError(f"unknown --mtp {mtp!r}; choose one of {', '.join(MTP_MODES)}")
     dialect = dialect_named(ids)
     if recipe.preset.base:
         dialect.tensor_id(recipe.preset.base, f"the preset {recipe.preset.name}")
