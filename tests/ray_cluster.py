@@ -66,6 +66,7 @@ class Cluster:
 
     def __init__(self, namespace, home):
         self.environment = os.environ | loopback_environment(home)
+        self.environment["RAY_worker_niceness"] = "0"  # or tests that run beside these starve them
         command = namespace.enter(sys.executable, __file__, "serve")
         self._server = _started(command, env=self.environment)
         self.address = self._server.stdout.readline().strip()

@@ -1,5 +1,6 @@
 """The package as a stranger gets it: in a clean environment, outside the checkout, without torch."""
 
+import functools
 import hashlib
 import json
 import os
@@ -23,33 +24,33 @@ def test_a_wheel_and_a_git_url_each_run_the_main_job(tmp_path):
         missing("this is not a git checkout")
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
-    def run(*command):
-        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    def run(*command, said=""):
+        options = {"cwd": tmp_path, "env": environment, "capture_output": True, "text": True}
+        done = subprocess.run(list(map(str, command)), input=said, **options)
         assert done.returncode == 0, done.stderr[-3000:]
         return done.stdout
 
     run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT)
     run(sys.executable, "-m", "venv", "venv")
     tools = tmp_path / "venv" / "bin"
+    blockscale = functools.partial(run, tools / "blockscale")
     expected = json.loads((GOLDEN / "smollm2-135m.json").read_text())["Q4_0_ROCMFP4"]
     for source in (next(tmp_path.glob("*.whl")), f"git+{ROOT.as_uri()}"):
         run(tools / "pip", "install", "--no-compile", source)
         assert "torch" not in run(tools / "pip", "freeze")
-        run(tools / "blockscale", "quantize", "HuggingFaceTB/SmolLM2-135M-Instruct")
+        blockscale("quantize", "HuggingFaceTB/SmolLM2-135M-Instruct")
         output = tmp_path / "SmolLM2-135M-Instruct-Q4_0_ROCMFP4.gguf"
         digests = {tensor.name: digest(tensor) for tensor in read_gguf(output).tensors}
         assert digests == expected
-        assert "Paris" in run(
-            tools / "blockscale",
-            "run",
-            output,
-            "-p",
-            "The capital of France is",
-            "-n",
-            "4",
-            "--temperature",
-            "0",
+        assert "Paris" in blockscale("run", output, "-p", "The capital of France is", "-n", 4, "--top-k", 1)
+        assert "Paris" in blockscale(
+            "chat", output, "-n", 12, "--top-k", 1, said="What is France's capital?\n"
         )
+        assert "Q4_0_ROCMFP4" in blockscale("inspect", output)
+        judged = blockscale("eval", output, "--text", ROOT / "LICENSE", "-c", 64, "--chunks", 2, "--json")
+        assert 1 < json.loads(judged)["ppl"] < 100
+        blockscale("export", output, "-o", "stock.gguf", "--force")
+        assert max(tensor.format.ggml_id for tensor in read_gguf(tmp_path / "stock.gguf").tensors) < 100
         assert list(tmp_path.glob("venv/lib/*/site-packages/blockscale/capi/blockscale.h"))
         output.unlink()
         run(tools / "pip", "uninstall", "--yes", "blockscale")

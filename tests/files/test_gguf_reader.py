@@ -58,7 +58,9 @@ def test_every_value_type_and_stock_tensor_type_is_read_and_written_like_the_ggu
         writer.add_key_value(f"one.{kind.name}", sample, kind)
         writer.add_key_value(f"many.{kind.name}", [sample] * 3, gguf.GGUFValueType.ARRAY, kind)
     for kind, (_, block_bytes) in gguf.GGML_QUANT_SIZES.items():
-        writer.add_tensor(kind.name, rng.integers(0, 256, (2, 3, block_bytes), np.uint8), raw_dtype=kind)
+        if kind.name != "Q8_1":  # the package has an old size for it; ggml's own is tested with the formats
+            data = rng.integers(0, 256, (2, 3, block_bytes), np.uint8)
+            writer.add_tensor(kind.name, data, raw_dtype=kind)
     finish(writer)
     assert_reads_like_the_gguf_package(path)
 

@@ -13,7 +13,6 @@ import pytest
 from peers import GOLDEN
 from quantizing import exit_code
 
-import blockscale
 from blockscale import BlockscaleError, quantize_model
 from blockscale.pipeline import quantize, run
 from blockscale.pipeline.observer import Observer
@@ -226,7 +225,7 @@ def test_an_input_edited_with_its_size_and_date_kept_starts_afresh(source, outpu
 
 def test_another_version_starts_afresh(source, output, monkeypatch):
     interrupt(source, output)
-    monkeypatch.setattr(blockscale, "__version__", "0.0.0")
+    monkeypatch.setattr("blockscale.pipeline.fingerprint.code_digest", lambda: b"other code")
     assert not resumes(source, output)
 
 
