@@ -42,7 +42,9 @@ def test_a_wheel_and_a_git_url_each_run_the_main_job(tmp_path):
         output = tmp_path / "SmolLM2-135M-Instruct-Q4_0_ROCMFP4.gguf"
         digests = {tensor.name: digest(tensor) for tensor in read_gguf(output).tensors}
         assert digests == expected
-        assert "Paris" in blockscale("run", output, "-p", "The capital of France is", "-n", 4, "--top-k", 1)
+        assert "Thursday" in blockscale(
+            "run", output, "-p", "Monday, Tuesday, Wednesday,", "-n", 4, "--top-k", 1
+        )
         assert "Paris" in blockscale(
             "chat", output, "-n", 12, "--top-k", 1, said="What is France's capital?\n"
         )
