@@ -23,7 +23,14 @@ PAGE = 2**16
 
 
 def faster(what: str, calls: dict, target: float, rounds: int = 11, repeats: int = 5) -> tuple:
-    times = medians(calls, rounds, repeats, SETTLE)
+    # torch takes seconds for a bf16 product on a CPU with no bf16 arithmetic.
+    trial = medians(calls, 1)
+    rivals = {
+        name: call
+        for name, call in calls.items()
+        if trial[name] < 20 * trial["blockscale"] or len(calls) == 2
+    }
+    times = medians(rivals, rounds, repeats, SETTLE)
     own = times.pop("blockscale")
     peer = min(times, key=times.get)
     return at_least(

@@ -17,6 +17,7 @@ _PRECISIONS = {
     ),  # a least-squares fit
     F64: (I64, 52, 1023, tuple(1 / math.factorial(k) for k in range(14))),
 }
+_ROUGH = 1, 0.99996686, 0.50003016, 0.16787474, 0.04151385  # a minimax fit
 _LN2_HIGH = 0.693359375  # 9 bits, so that its product with an exponent is exact
 _LN2_LOW = -2.1219444005469058e-4
 _HEADROOM = 64  # keeps the power of two normal while the result is subnormal
@@ -33,24 +34,34 @@ def _polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
 @traced
 def exp_of_negative(x: Vec) -> Vec:
     """exp(x) for x ≤ 0 or NaN, within two units in the last place."""
-    integer, mantissa, bias, coefficients = _PRECISIONS[x.element]
+    return _exp(x, _PRECISIONS[x.element][3], (_LN2_HIGH, _LN2_LOW))
+
+
+@traced
+def rough_exp_of_negative(x: Vec) -> Vec:
+    """The same to 18 bits, in float32: enough for a 16-bit result. exp(0) is still 1."""
+    return _exp(x, _ROUGH, (math.log(2),) if building.isa.has_fma else (_LN2_HIGH, _LN2_LOW))
+
+
+def _exp(x: Vec, coefficients: Sequence[float], ln2_parts: Sequence[float]) -> Vec:
+    integer, mantissa, bias, _ = _PRECISIONS[x.element]
     underflow = -(bias + mantissa) * math.log(2)
-    bounded = maximum(underflow, x)
+    rest = maximum(underflow, x)
     rounder = 1.5 * 2**mantissa + bias + _HEADROOM
-    shifted = multiply_add(bounded, 1 / math.log(2), rounder)  # its low bits are the biased exponent
+    shifted = multiply_add(rest, 1 / math.log(2), rounder)  # its low bits are the biased exponent
     n = shifted - rounder
-    rest = multiply_add(n, -_LN2_LOW, multiply_add(n, -_LN2_HIGH, bounded))
-    near_one = _polynomial(rest, coefficients)
+    for part in ln2_parts:
+        rest = multiply_add(n, -part, rest)
     if building.isa.name == "avx512" and x.suffix == "v16f32":
         every_lane, usual_rounding = constant(-1, I16, 0).value, constant(4, I32, 0).value
-        operands = near_one.value, n.value, x.value, every_lane, usual_rounding
+        operands = _polynomial(rest, coefficients).value, n.value, x.value, every_lane, usual_rounding
         return where(
             x < underflow,
             0.0,
             x.like(call_llvm("llvm.x86.avx512.mask.scalef.ps.512", x.value.type, *operands)),
         )
     power = where(x < underflow, 0.0, bitcast(bitcast(shifted, integer) << mantissa, x.element))
-    return near_one * power * 2.0**-_HEADROOM
+    return _polynomial(rest, [c * 2.0**-_HEADROOM for c in coefficients]) * power
 
 
 @traced

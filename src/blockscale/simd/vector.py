@@ -19,7 +19,7 @@ from blockscale.simd.arithmetic import (
     where,
 )
 from blockscale.simd.bridge import compiled, traced, unroll_loops
-from blockscale.simd.elementary import exp_of_negative, log
+from blockscale.simd.elementary import exp_of_negative, log, rough_exp_of_negative
 from blockscale.simd.halves import narrow, round_to, widen
 from blockscale.simd.memory import (
     address,

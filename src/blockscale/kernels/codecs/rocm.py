@@ -7,15 +7,18 @@ from blockscale.kernels.codecs.minifloat import halved_e4m3, nearest_halved_e4m3
 from blockscale.kernels.codecs.steps import Steps
 from blockscale.kernels.codecs.tile import Tile, quad_of
 from blockscale.simd.vector import (
+    F16,
     F32,
     I32,
     INFINITY,
     U8,
+    U16,
     U32,
     Ptr,
     Vec,
     any_lane,
     bitcast,
+    building,
     clamp,
     compiled,
     convert,
@@ -30,6 +33,7 @@ from blockscale.simd.vector import (
     stack,
     traced,
     where,
+    widen,
 )
 
 _KNEES = {3: 2, 4: 4}  # by code width: the level above which levels are two apart
@@ -63,6 +67,8 @@ class FamilySteps(Steps):
 
     def scale(self, tile: Tile, group: int) -> tuple[Vec, None]:
         e = tile["scales", group]
+        if building.isa.name == "avx2":  # with no mask registers, fp16's converter takes fewer steps
+            return widen(convert(where(e > LAST_SCALE, 0, e), U16) << 7, F16) * 2.0**7, None
         return where(e > LAST_SCALE, 0.0, halved_e4m3(e)), None
 
     def invalid(self, tile: Tile) -> Vec:

@@ -12,11 +12,13 @@ from blockscale.simd.vector import (
     Ptr,
     address,
     compiled,
+    load,
     load_first,
     minimum,
     native_lanes,
     pointer,
     stack,
+    store,
     store_first,
 )
 
@@ -56,9 +58,12 @@ def product(fmt: Format, shape: TileShape, out_dtype: str, routed: bool) -> Call
                             out + ((first + token) * rows + row),
                             sums[token * ROW_TILES + i] * factor + shift,
                         )
-                        store_first(
-                            place, result + load_first(place, rows - row) if adds else result, rows - row
-                        )
+                        if rows - row >= lanes:  # a masked store is slow on AMD's AVX2 cores
+                            store(place, result + load(place) if adds else result)
+                        else:
+                            store_first(
+                                place, result + load_first(place, rows - row) if adds else result, rows - row
+                            )
 
     def multiply_matrix(
         start: int,

@@ -17,7 +17,7 @@ from blockscale.kernels.reduce.geometry import (
     UNITS,
     Walk,
 )
-from blockscale.kernels.reduce.operations import OPERATIONS, Pass
+from blockscale.kernels.reduce.operations import FOR_16_BIT_RESULTS, OPERATIONS, Pass
 from blockscale.kernels.reduce.walks import AcrossWalker, AlongWalker, combiner, locate, walker_for
 from blockscale.simd.vector import (
     ELEMENTS,
@@ -74,7 +74,8 @@ def _pass_runner(walker: AlongWalker | AcrossWalker, step: Pass, number: int) ->
 
 
 def _body(name: str, source: str, target: str, walk: Walk) -> Callable[..., None]:
-    operation, source_type, target_type = OPERATIONS[name], ELEMENTS[source], ELEMENTS[target]
+    source_type, target_type = ELEMENTS[source], ELEMENTS[target]
+    operation = (FOR_16_BIT_RESULTS if target_type.bits == 16 else OPERATIONS)[name]
     walker = walker_for(operation, walk, target_type)
     working, width_in_vectors, lanes, put = walker.working, walker.vectors, native_lanes(), walker.put
     across, maps, has_second = walk.across, operation.map is not None, operation.second is not None
@@ -82,12 +83,13 @@ def _body(name: str, source: str, target: str, walk: Walk) -> Callable[..., None
     second_pass = _pass_runner(walker, operation.second or operation.first, 1)
     apply, result = walker.applier(), traced(lambda a, b: operation.result(a, b))
     affine_type, final_stage = F64 if target_type == F64 else F32, 1 + has_second
+    room_for_a = width_in_vectors + walker.kept_terms // lanes
 
     @compiled
     def body(start: int, stop: int, memory: tuple, record: Ptr, stage: int, parameter: float) -> None:
         source_start, out_start, weight, bias, partial_memory = memory
         affine = pointer(weight, affine_type), pointer(bias, affine_type)
-        a, b = stack(width_in_vectors, working), stack(width_in_vectors, working)
+        a, b = stack(room_for_a, working), stack(width_in_vectors, working)
         segments, units, size = record[SEGMENTS], record[UNITS], record[LANE_SIZE]
         for item in range(start, stop):
             task, segment, first, last = item, 0, 0, units

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from blockscale.simd.vector import Vec, exp_of_negative, log, maximum, sqrt, where
+from blockscale.simd.vector import Vec, exp_of_negative, log, maximum, rough_exp_of_negative, sqrt, where
 
 
 @dataclass(frozen=True)
@@ -23,14 +23,11 @@ class Operation:
     in_float64: bool = False  # squares overflow, and differences from a mean cancel
     is_affine: bool = False  # takes a weight and a bias
     is_scan: bool = False  # maps to the running value of its one pass
+    scales_terms: bool = False  # the map is the second pass's term times b
 
 
 def _inverse_rms(total: Vec, count: Vec, epsilon: Vec) -> Vec:
     return 1.0 / sqrt(total / count + epsilon)
-
-
-def _exponential(x: Vec, largest: Vec) -> Vec:
-    return exp_of_negative(x - largest)
 
 
 def _squared_deviation(x: Vec, mean: Vec) -> Vec:
@@ -41,15 +38,28 @@ _SUM = Pass(lambda x, _: x)
 _MEAN = Pass(lambda x, _: x, lambda total, count, _: total / count)
 _MAX = Pass(lambda x, _: x, takes_maximum=True)  # it may skip a NaN, which the next pass meets
 
+
+def _softmaxes(exp: Callable[[Vec], Vec]) -> dict[str, Operation]:
+    def term(x: Vec, largest: Vec) -> Vec:
+        return exp(x - largest)
+
+    return {
+        "softmax": Operation(
+            _MAX,
+            Pass(term, lambda total, *_: 1.0 / total),
+            map=lambda x, a, b: term(x, a) * b,
+            scales_terms=True,
+        ),
+        "log_softmax": Operation(
+            _MAX, Pass(term, lambda total, *_: log(total)), map=lambda x, a, b: x - a - b
+        ),
+    }
+
+
 OPERATIONS = {
     "sum": Operation(_SUM),
     "mean": Operation(_MEAN),
-    "softmax": Operation(
-        _MAX, Pass(_exponential, lambda total, *_: 1.0 / total), map=lambda x, a, b: _exponential(x, a) * b
-    ),
-    "log_softmax": Operation(
-        _MAX, Pass(_exponential, lambda total, *_: log(total)), map=lambda x, a, b: x - a - b
-    ),
+    **_softmaxes(exp_of_negative),
     # An infinite maximum is the answer here, not a NaN.
     "logsumexp": Operation(
         _MAX,
@@ -74,3 +84,4 @@ OPERATIONS = {
         is_affine=True,
     ),
 }
+FOR_16_BIT_RESULTS = OPERATIONS | _softmaxes(rough_exp_of_negative)

@@ -11,6 +11,7 @@ from blockscale.kernels.reduce.geometry import (
     LANE_STRIDE,
     PIECE,
     REDUCED,
+    SEGMENTS,
     STRIP,
     TERMS,
     Walk,
@@ -49,7 +50,8 @@ from blockscale.simd.vector import (
 )
 
 _BYTES_AHEAD = 8192
-_ROWS_AHEAD = 2  # of a strip: the hardware's prefetcher does not follow the jump between rows
+_KEPT_TERMS = 2 * PIECE
+_ROWS_AHEAD = 4  # of a strip: the hardware's prefetcher does not follow the jump between rows
 
 
 @compiled
@@ -76,6 +78,8 @@ class _Walker:
     def __init__(self, operation: Operation, walk: Walk, working: Element) -> None:
         self.operation, self.working = operation, working
         lanes = native_lanes()
+        # A row of up to this many keeps its terms after the vector `a`, so that they are computed once.
+        self.kept_terms = _KEPT_TERMS if operation.scales_terms and not walk.across else 0
 
         @traced
         def fetch(x: Ptr, stride: Vec, i: Vec, count: Vec | None) -> Vec:
@@ -104,7 +108,7 @@ class AlongWalker(_Walker):
 
     def accumulator(self, step: Pass) -> Callable[..., None]:
         fetch, working, lanes = self.fetch, self.working, native_lanes()
-        term, (neutral, combine) = traced(lambda x, a: step.term(x, a)), combiner(step)
+        neutral, combine = combiner(step)
         # The first pass is quick, and waits for memory. The second has time to fetch what follows the piece.
         ahead = _BYTES_AHEAD if step is self.operation.first else None
 
@@ -113,6 +117,15 @@ class AlongWalker(_Walker):
             size = x.element.bits // 8
             for line in range(0, 4 * lanes * size, 64):
                 prefetch(pointer(x, U8) + ((ahead or PIECE * size) + line))
+
+        keeps = self.kept_terms and step is self.operation.second
+
+        @traced
+        def term_at(run: Ptr, stride: Vec, i: Vec, count: Vec | None, found: Vec, a: Ptr) -> Vec:
+            value = step.term(fetch(run, stride, i, count), found)
+            if keeps:
+                store(pointer(a + 1, working) + i % _KEPT_TERMS, value)
+            return value
 
         combine_lanes = traced(lambda v: splat(fold(v, combine), F64))
 
@@ -126,12 +139,12 @@ class AlongWalker(_Walker):
                 whole = stop - (stop - start) % (4 * lanes)
                 for i in range(start, whole, 4 * lanes):
                     look_ahead(run + i)
-                    s0 = combine(s0, term(fetch(run, stride, i, None), found))
-                    s1 = combine(s1, term(fetch(run, stride, i + lanes, None), found))
-                    s2 = combine(s2, term(fetch(run, stride, i + 2 * lanes, None), found))
-                    s3 = combine(s3, term(fetch(run, stride, i + 3 * lanes, None), found))
+                    s0 = combine(s0, term_at(run, stride, i, None, found, a))
+                    s1 = combine(s1, term_at(run, stride, i + lanes, None, found, a))
+                    s2 = combine(s2, term_at(run, stride, i + 2 * lanes, None, found, a))
+                    s3 = combine(s3, term_at(run, stride, i + 3 * lanes, None, found, a))
                 for i in range(whole, stop, lanes):
-                    last_terms = term(fetch(run, stride, i, stop - i), found)
+                    last_terms = term_at(run, stride, i, stop - i, found, a)
                     s0 = combine(s0, where(lane_numbers() < stop - i, last_terms, neutral))
                 total = combine(total, convert(combine(combine(s0, s1), combine(s2, s3)), F64))
             totals[0] = combine_lanes(total)
@@ -140,7 +153,7 @@ class AlongWalker(_Walker):
 
     def applier(self) -> Callable[..., None]:
         fetch, put, operation, lanes = self.fetch, self.put, self.operation, native_lanes()
-        is_scan, is_affine = operation.is_scan, operation.is_affine
+        is_scan, is_affine, kept_terms = operation.is_scan, operation.is_affine, self.kept_terms
         mapped, last_lane = self.mapped, traced(lambda v: splat(lane(v, lanes - 1), F64))
 
         @traced
@@ -174,6 +187,14 @@ class AlongWalker(_Walker):
             """A map has one reduced axis, so the units are the pieces of one run."""
             stop = minimum(last * PIECE, record[LANE_SIZE])
             whole = stop - stop % lanes
+            if kept_terms:  # noqa: SIM102  (a branch on a lone constant is dropped before typing)
+                if record[SEGMENTS] == 1 and stop <= kept_terms:
+                    stride, factor = record[LANE_OUT_STRIDE], b[0]
+                    for i in range(0, whole, lanes):
+                        put(out, stride, i, None, a[1 + i // lanes] * factor)
+                    if whole < stop:
+                        put(out, stride, whole, stop - whole, a[1 + whole // lanes] * factor)
+                    return
             for i in range(first * PIECE, whole, lanes):
                 apply_once(x, out, record, i, None, a, b, affine)
             if whole < stop:
@@ -198,7 +219,18 @@ class AcrossWalker(_Walker):
 
     def accumulator(self, step: Pass) -> Callable[..., None]:
         fetch, working, lanes, vectors = self.fetch, self.working, native_lanes(), self.vectors
-        term, (neutral, combine) = traced(lambda x, a: step.term(x, a)), combiner(step)
+        neutral, combine = combiner(step)
+
+        @traced
+        def add_rows(
+            sums: Ptr, rows: tuple, stride: Vec, j: Vec, count: Vec | None, a: Ptr, ahead: Vec
+        ) -> None:
+            """Several at once share a load and a store, and their terms overlap in the pipeline."""
+            total, found = sums[j], a[j]
+            for row in rows:
+                prefetch(row + (ahead + j * lanes))
+                total = combine(total, step.term(fetch(row, stride, j * lanes, count), found))
+            sums[j] = total
 
         @compiled
         def accumulate(x: Ptr, record: Ptr, width: int, first: int, last: int, a: Ptr, totals: Ptr) -> None:
@@ -210,14 +242,24 @@ class AcrossWalker(_Walker):
             for chunk in range(first, last, TERMS):
                 for j in range(used):
                     sums[j] = neutral
-                for unit in range(chunk, minimum(chunk + TERMS, last)):
-                    row = x + locate(record + REDUCED, unit)[0]
+                end, axes = minimum(chunk + TERMS, last), record + REDUCED
+                in_fours = end - (end - chunk) % 4
+                for unit in range(chunk, in_fours, 4):
+                    rows = (
+                        x + locate(axes, unit)[0],
+                        x + locate(axes, unit + 1)[0],
+                        x + locate(axes, unit + 2)[0],
+                        x + locate(axes, unit + 3)[0],
+                    )
                     for j in range(whole):
-                        prefetch(row + (ahead + j * lanes))
-                        sums[j] = combine(sums[j], term(fetch(row, stride, j * lanes, None), a[j]))
-                    if whole < used:
-                        tail = fetch(row, stride, whole * lanes, width % lanes)
-                        sums[whole] = combine(sums[whole], term(tail, a[whole]))
+                        add_rows(sums, rows, stride, j, None, a, ahead)
+                for unit in range(in_fours, end):
+                    row = x + locate(axes, unit)[0]
+                    for j in range(whole):
+                        add_rows(sums, (row,), stride, j, None, a, ahead)
+                if whole < used:
+                    for unit in range(chunk, end):
+                        add_rows(sums, (x + locate(axes, unit)[0],), stride, whole, width % lanes, a, ahead)
                 for j in range(used):
                     totals[j] = combine(totals[j], convert(sums[j], F64))
 
