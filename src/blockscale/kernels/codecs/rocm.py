@@ -1,14 +1,14 @@
-"""Steps of the ROCmFP4 and ROCmFPX types. The scale search gives the exhaustive result from a few tries."""
+"""Steps of the ROCmFP4 and ROCmFPX types."""
 
 from collections.abc import Callable
 
 from blockscale.formats.rocm import LAST_SCALE, RocmFormat
-from blockscale.kernels.codecs.minifloat import halved_e4m3, nearest_halved_e4m3, round_on_widening_grid
+from blockscale.kernels.codecs.minifloat import halved_e4m3, nearest_halved_e4m3
+from blockscale.kernels.codecs.rocm_search import KNEES, NO_SCALE, nearest_level, scale_search
 from blockscale.kernels.codecs.steps import Steps
 from blockscale.kernels.codecs.tile import Tile, quad_of
 from blockscale.simd.vector import (
     F16,
-    F32,
     I32,
     INFINITY,
     U8,
@@ -16,18 +16,14 @@ from blockscale.simd.vector import (
     U32,
     Ptr,
     Vec,
-    any_lane,
     bitcast,
     building,
-    clamp,
     compiled,
     convert,
     is_finite,
     lookup,
     maximum,
     minimum,
-    multiply_add,
-    round_away,
     splat,
     sqrt,
     stack,
@@ -35,17 +31,6 @@ from blockscale.simd.vector import (
     where,
     widen,
 )
-
-_KNEES = {3: 2, 4: 4}  # by code width: the level above which levels are two apart
-_NO_SCALE = LAST_SCALE + 1
-
-
-def _wrapped(t: Vec) -> Vec:
-    """From 2^31 up, the reference keeps the low 32 bits of an integer."""
-    bits = bitcast(t, I32)
-    shift = ((bits >> 23) & 0xFF) - 150
-    low = where(shift < 32, ((bits & 0x7FFFFF) | 0x800000) << (shift & 31), 0)
-    return where(abs(t) < 2.0**31, t, convert(where(bits < 0, -low, low), F32))
 
 
 class FamilySteps(Steps):
@@ -74,18 +59,11 @@ class FamilySteps(Steps):
     def invalid(self, tile: Tile) -> Vec:
         return maximum(tile["scales", 0], tile["scales", self.fmt.groups - 1]) > LAST_SCALE
 
-    def _level(self, t: Vec, may_wrap: bool) -> Vec:
-        """For the linear types t has a sign; for the others it is a magnitude."""
-        fmt = self.fmt
-        if self.is_linear:
-            return round_away(clamp(_wrapped(t) if may_wrap else t, max(-self.fmt.zero_point, -127), fmt.top))
-        if fmt.bits == 2:
-            return where(t > 2.5, 4.0, 1.0)
-        return round_on_widening_grid(minimum(t, fmt.top), _KNEES[fmt.bits])
-
     def _code(self, x: Vec, inverse: Vec) -> Vec:
         bits = self.fmt.bits
-        level = convert(self._level((x if self.is_linear else abs(x)) * inverse, may_wrap=True), I32)
+        level = convert(
+            nearest_level(self.fmt, (x if self.is_linear else abs(x)) * inverse, may_wrap=True), I32
+        )
         if bits == 8:
             code = level & 0xFF
         elif bits == 6:
@@ -93,74 +71,9 @@ class FamilySteps(Steps):
         elif bits == 2:
             code = (2 + (level >> 2)) ^ ((bitcast(x, I32) >> 31) & 3)
         else:
-            index = minimum(level, (level + _KNEES[bits]) >> 1)
+            index = minimum(level, (level + KNEES[bits]) >> 1)
             code = where((x < 0) & (index > 0), index + 2 ** (bits - 1), index)
         return where(is_finite(x) & (inverse > 0), code, 0)
-
-    def _error(self, weighted: bool) -> Callable[..., Vec]:
-        """Compiled `error(values, w, e, may_wrap)`: a group's error under the scale bytes e."""
-        size, is_linear = self.fmt.group_size, self.is_linear
-
-        @traced
-        def unrolled(values: Ptr, w: Ptr, scale: Vec) -> Vec:
-            inverse, total = 1.0 / scale, splat(0.0)
-            for i in range(size):
-                total += term(values + i, w + i, scale, inverse, False)
-            return total
-
-        @traced
-        def term(value: Ptr, w: Ptr, scale: Vec, inverse: Vec, may_wrap: bool) -> Vec:
-            miss = multiply_add(-self._level(value[0] * inverse, may_wrap), scale, value[0])  # exact product
-            return w[0] * miss * miss if weighted else miss * miss
-
-        @compiled
-        def error(values: Ptr, w: Ptr, e: Vec, may_wrap: bool) -> Vec:
-            scale = halved_e4m3(e)
-            if is_linear and may_wrap:
-                total = splat(0.0)
-                for i in range(size):
-                    total += term(values + i, w + i, scale, 1.0 / scale, True)
-                return total
-            return unrolled(values, w, scale)
-
-        return error
-
-    def _search(self, weighted: bool) -> Callable[..., tuple[Vec, Vec]]:
-        """Compiled `search(values, w, largest, start)`: the best byte or _NO_SCALE, and its error."""
-        size, top, has_zero = self.fmt.group_size, self.fmt.top, 0 in self.fmt.levels
-        error_of = self._error(weighted)
-
-        @compiled
-        def search(values: Ptr, w: Ptr, largest: Vec, start: Vec) -> tuple[Vec, Vec]:
-            peak_weight = splat(0.0 if weighted else 1.0)
-            if weighted:
-                for i in range(size):
-                    peak_weight = maximum(where(abs(values[i]) == largest, w[i], 0.0), peak_weight)
-            may_wrap = any_lane(largest >= 2.0**21)
-            best, least = splat(_NO_SCALE, I32), splat(INFINITY)
-            # Halving a scale above this gives a grid with every point that it used. Without a level 0
-            # that fails, but the error only grows once the scale has passed the largest value.
-            ceiling = maximum(start + 8, 15) if has_zero else start + 18
-            descending = rising = largest > 0
-            step = 0  # 0, -1, 1, -2, 2, ...: FP6's result depends on the order
-            while any_lane(descending | rising):
-                e = start + step
-                if step <= 0:
-                    # The largest value's clipping error alone rules out this scale and all below.
-                    clipped = largest - halved_e4m3(e) * top
-                    descending &= (e >= 1) & ~((clipped > 0) & (peak_weight * clipped * clipped > least))
-                    wanted = descending
-                else:
-                    rising &= e <= where(least < INFINITY, minimum(ceiling, LAST_SCALE), LAST_SCALE)
-                    wanted = rising
-                step = -step - 1 if step >= 0 else -step
-                if any_lane(wanted):
-                    error = error_of(values, w, clamp(e, 1, LAST_SCALE), may_wrap)
-                    better = wanted & ((error < least) | ((error == least) & (e < best)))
-                    best, least = where(better, e, best), where(better, error, least)
-            return best, least
-
-        return search
 
     def encoder(self, weighted: bool, search: bool) -> Callable[..., None]:
         fmt = self.fmt
@@ -168,7 +81,10 @@ class FamilySteps(Steps):
         is_fp4, searches = fmt.bits == 4, fmt.bits != 8 or weighted
         # Without a level 0, only a weight of 0 can leave a non-finite value out of the error.
         uses_weights = weighted or 0 not in fmt.levels
-        search_scale, code_of = self._search(uses_weights), traced(lambda x, inverse: self._code(x, inverse))
+        search_scale, code_of = (
+            scale_search(fmt, uses_weights),
+            traced(lambda x, inverse: self._code(x, inverse)),
+        )
 
         @traced
         def pack(start: Ptr, codes: Ptr, scales: Ptr) -> None:
@@ -204,7 +120,7 @@ class FamilySteps(Steps):
             best, least = search_scale(values, w, largest, start)
             if is_fp4:
                 return where(all_finite & (least < INFINITY), best, 0)
-            return where(best == _NO_SCALE, plain, best)
+            return where(best == NO_SCALE, plain, best)
 
         @compiled
         def encode(x: Ptr, importance: Ptr, variance: Vec, tile: Ptr) -> None:
