@@ -28,7 +28,7 @@ from blockscale.simd.vector import Ptr
 
 TINY = (16, 64, 64), (32, 32, 32), (1, 576, 64)
 OTHERS = (37, 75, 53), (128, 1280, 64), (128, 30720, 64), (1024, 1024, 1024)
-MOST_FLOPS_TO_STEP = 3e7
+MOST_FLOPS_TO_STEP = 1e6
 
 
 class Figures(NamedTuple):

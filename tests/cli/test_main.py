@@ -112,3 +112,12 @@ def test_sizes_are_decimal():
         "45.0 GB",
         "2.0 TB",
     ]
+
+
+def test_a_bf16_gguf_is_quantized_without_the_slow_imports(tmp_path):
+    source = blockscale.quantize_model(GOLDEN / "moe.gguf", tmp_path / "in.gguf", "BF16").files[0]
+    expected = blockscale.quantize_model(source, tmp_path / "compiles.gguf").files[0]
+    code = "import sys, blockscale; blockscale.quantize_model(*sys.argv[1:]); print(*sys.modules)"
+    modules = python(code, source, tmp_path / "out.gguf", check=True).stdout.split()
+    assert not {"ml_dtypes", "numba", "scipy"} & set(modules)
+    assert (tmp_path / "out.gguf").read_bytes() == expected.read_bytes()

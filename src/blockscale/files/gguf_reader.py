@@ -12,7 +12,7 @@ from blockscale.files.gguf_cursor import changed_meanwhile, open_input
 from blockscale.files.gguf_header import Header, StoredTensor
 from blockscale.files.gguf_shards import read_shards, without_split_keys
 from blockscale.files.model import LazyTensor, Model
-from blockscale.formats import FloatFormat
+from blockscale.formats import BF16, FloatFormat
 
 
 class GgufTensor(LazyTensor):
@@ -26,6 +26,15 @@ class GgufTensor(LazyTensor):
         self._version = _version_of(header.status)
 
     def read(self, start: int, stop: int) -> np.ndarray:
+        data = self._read_bytes(start, stop)
+        return data.view(self.format.dtype) if isinstance(self.format, FloatFormat) else data
+
+    def read_for_kernels(self, start: int, stop: int) -> np.ndarray:
+        return (
+            self._read_bytes(start, stop).view(np.uint16) if self.format == BF16 else self.read(start, stop)
+        )
+
+    def _read_bytes(self, start: int, stop: int) -> np.ndarray:
         if not 0 <= start <= stop <= self.rows:
             raise IndexError(f"{self.name} has {self.rows} rows, so no rows {start}..{stop}")
         row_bytes = self.format.row_bytes(self.columns)
@@ -35,7 +44,7 @@ class GgufTensor(LazyTensor):
             received = file.readinto(data.reshape(-1).data)
             if received != data.size or _version_of(os.fstat(file.fileno())) != self._version:
                 raise changed_meanwhile(self.path)
-        return data.view(self.format.dtype) if isinstance(self.format, FloatFormat) else data
+        return data
 
 
 def _version_of(status: os.stat_result) -> tuple[int, int]:

@@ -69,6 +69,10 @@ class LazyTensor(ABC):
         A FloatFormat gives [rows, columns] of its dtype; any other, [rows, row bytes] of uint8.
         """
 
+    def read_for_kernels(self, start: int, stop: int) -> np.ndarray:
+        """As `read`, but bfloat16 may come as uint16 patterns, which spares importing ml_dtypes."""
+        return self.read(start, stop)
+
 
 @dataclass
 class Model:

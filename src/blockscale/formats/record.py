@@ -23,12 +23,15 @@ class Format:
     @cached_property
     def layout(self) -> np.dtype:
         if self.fields[0][1] == "bfloat16":
-            import ml_dtypes  # noqa: F401  (registers that name, which takes half a second)
+            import ml_dtypes  # noqa: F401  (registers that name, which can take a second)
         return np.dtype([(name, dtype, (count,)) for name, dtype, count in self.fields])
 
-    @property
+    @cached_property
     def block_bytes(self) -> int:
-        return self.layout.itemsize
+        return sum(
+            count * (2 if dtype == "bfloat16" else np.dtype(dtype).itemsize)
+            for _, dtype, count in self.fields
+        )
 
     @property
     def bits_per_weight(self) -> float:

@@ -9,6 +9,7 @@ from blockscale.formats.foreign import decode_foreign
 from blockscale.simd.cache import load_kernel
 
 _KINDS = {fmt.fields[0][1]: kind for kind, fmt in enumerate(FLOAT_FORMATS)}  # by the scalar type's name
+_KINDS["uint16"] = _KINDS["bfloat16"]  # its bit patterns
 
 
 class Encoded(NamedTuple):
@@ -37,7 +38,7 @@ def encode_rows(
     sums = np.zeros(2)
     if isinstance(fmt, FloatFormat):
         if divisor != 1:
-            return encode_rows(x.astype(np.float32) / np.float32(divisor), fmt, out=out)
+            return encode_rows(as_float32(x) / np.float32(divisor), fmt, out=out)
         kernel = load_kernel("kernels.codecs.floats:converter", FLOAT_FORMATS[kind], fmt)
         kernel(x.ctypes.data, x.size, out.ctypes.data, sums.ctypes.data)
         return Encoded(out, *sums.tolist())
@@ -66,6 +67,11 @@ def decode_rows(data: np.ndarray, fmt: Format, *, out: np.ndarray | None = None)
     else:
         out[...] = data.view(fmt.dtype) if isinstance(fmt, FloatFormat) else decode_foreign(data, fmt)
     return out
+
+
+def as_float32(x: np.ndarray) -> np.ndarray:
+    """Of any input that `encode_rows` takes."""
+    return (x.astype(np.uint32) << 16).view(np.float32) if x.dtype == np.uint16 else x.astype(np.float32)
 
 
 def largest_magnitude(x: np.ndarray) -> float:

@@ -11,7 +11,7 @@ from blockscale.errors import BlockscaleError
 from blockscale.files.disk import write_at
 from blockscale.files.model import LazyTensor
 from blockscale.formats import BlockFormat, FloatFormat, Format
-from blockscale.kernels.codec import decode_rows, encode_rows, largest_magnitude
+from blockscale.kernels.codec import as_float32, decode_rows, encode_rows, largest_magnitude
 from blockscale.pipeline.importance import unweighted_blocks
 from blockscale.pipeline.inspect import fault_cause, invalid_rows
 from blockscale.pipeline.plan import PlannedTensor
@@ -59,8 +59,8 @@ def write_slab(slab: Slab) -> tuple[float, float]:
 
 
 def read_values(source: LazyTensor, start: int, stop: int) -> np.ndarray:
-    """Rows as floats, which may yet hold a NaN or Inf."""
-    data = source.read(start, stop)
+    """Rows as `encode_rows` takes them, which may yet hold a NaN or Inf."""
+    data = source.read_for_kernels(start, stop)
     if isinstance(source.format, FloatFormat):
         return data
     if isinstance(source.format, BlockFormat):  # in the other types, a bad scale decodes as NaN or Inf
@@ -72,13 +72,13 @@ def finite_peak(source: LazyTensor, values: np.ndarray, start: int) -> float:
     """The largest magnitude. A NaN or Inf is an error."""
     peak = largest_magnitude(values)
     if not math.isfinite(peak):
-        row = start + int(np.isfinite(values.astype(np.float32)).all(axis=1).argmin())
+        row = start + int(np.isfinite(as_float32(values)).all(axis=1).argmin())
         raise _damaged(source, f"a NaN or Inf in row {row}")
     return peak
 
 
 def _read_verbatim(source: LazyTensor, start: int, stop: int) -> np.ndarray:
-    data = source.read(start, stop)
+    data = source.read_for_kernels(start, stop)
     if isinstance(source.format, FloatFormat):
         finite_peak(source, data, start)
     else:
@@ -113,7 +113,7 @@ def _encode(slab: Slab, values: np.ndarray) -> tuple[np.ndarray, float, float]:
 
     if sums_hold:
         return data, encoded.error, encoded.energy
-    exact = values.astype(np.float64) / slab.divisor
+    exact = as_float32(values).astype(np.float64) / slab.divisor
     return data, _squared_error(slab.tensor.name, exact, data, fmt), float(np.square(exact).sum())
 
 

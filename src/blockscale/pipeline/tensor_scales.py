@@ -10,6 +10,7 @@ import numpy as np
 from blockscale.files.checkpoint_text import some_of
 from blockscale.files.model import LazyTensor, Model
 from blockscale.formats import F32, NVFP4
+from blockscale.kernels.codec import as_float32
 from blockscale.pipeline.metadata import architecture_of, mtp_layers
 from blockscale.pipeline.plan import PlannedTensor
 from blockscale.pipeline.roles import block_of
@@ -56,12 +57,12 @@ class _Folded(LazyTensor):
     def __init__(self, weight: LazyTensor, scale: LazyTensor) -> None:
         super().__init__(weight.name, weight.shape, F32)
         self._weight = weight
-        self._factors = read_values(scale, 0, scale.rows).astype(np.float32).reshape(-1, 1)
+        self._factors = as_float32(read_values(scale, 0, scale.rows)).reshape(-1, 1)
 
     def read(self, start: int, stop: int) -> np.ndarray:
         matrix = np.arange(start, stop) // (self.rows // len(self._factors))
         with np.errstate(all="ignore"):
-            return read_values(self._weight, start, stop).astype(np.float32) * self._factors[matrix]
+            return as_float32(read_values(self._weight, start, stop)) * self._factors[matrix]
 
 
 @dataclass(frozen=True)

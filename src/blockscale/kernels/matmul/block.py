@@ -109,9 +109,12 @@ def block_multiplier(types: Types, base_m: int, base_n: int, b_in_place: bool) -
         if b_in_place and columns < base_n:
             for word in range(words):
                 add_products(sums, a, b, word, rows, columns)
-        else:
+        elif rows < base_m:
             for word in range(words):
                 add_products(sums, a, b, word, rows, None)
+        else:  # the rows are now a fixed distance apart, so one index serves them all
+            for word in range(words):
+                add_products(sums, a, b, word, base_m, None)
         if has_earlier:
             add_partial(sums, earlier)
         if has_later:
