@@ -1,6 +1,9 @@
+import errno
+import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -191,3 +194,22 @@ def test_codes_that_keep_their_type_are_not_rounded_again(source, text, rest, tm
     before, after = true_weights(partly), true_weights(tuned)
     np.testing.assert_array_equal(after["blk.1.attn_q.weight"], before["blk.1.attn_q.weight"])
     assert not np.allclose(after["blk.1.ffn_norm.weight"], before["blk.1.ffn_norm.weight"])
+
+
+def test_a_network_file_system(tmp_path, monkeypatch):
+    """With no locks, and no removal of a folder while a file from it is open."""
+
+    def flock(*arguments):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    def rmdir(path, *, dir_fd=None, remove=os.rmdir):
+        if any(os.path.realpath(link).startswith(f"{path}/") for link in Path("/dev/fd").iterdir()):
+            raise OSError(errno.ENOTEMPTY, "Directory not empty")
+        remove(path, dir_fd=dir_fd)
+
+    source, text, out = tiny_gguf("llama", tmp_path), write_text(tmp_path), tmp_path / "out"
+    out.mkdir()
+    monkeypatch.setattr("fcntl.flock", flock)
+    monkeypatch.setattr(os, "rmdir", rmdir)
+    calibrate(source, out / "model.gguf", text, calibration_tokens=512, save_mix=out / "mix.txt")
+    assert names_in(out) == ["mix.txt", "model.gguf"]

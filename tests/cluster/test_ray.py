@@ -1,13 +1,14 @@
 """--ray, on real clusters. Every process of Ray's, and every driver, runs where only loopback exists."""
 
 import filecmp
+import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,14 @@ import blockscale
 BLOCKSCALE = Path(sys.executable).with_name("blockscale")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOOPBACK_HOSTS = {"0100007F", "0000000000000000FFFF00000100007F", "00000000000000000000000001000000"}
+LOSES_THE_MOUNT = """
+import errno, itertools, os
+def pwrite(*arguments, working=os.pwrite, count=itertools.count()):
+    if next(count) > 20:
+        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+    return working(*arguments)
+os.pwrite = pwrite
+"""
 
 
 def entered(stack, context):
@@ -40,7 +49,7 @@ class Driver:
             self.namespace.enter(*command),
             env=self.cluster.environment,
             cwd=folder,
-            stdout=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
         )
@@ -114,10 +123,12 @@ def test_the_bytes_are_those_of_threads(driver, tmp_path, monkeypatch, case):
 
 
 def test_a_killed_worker_is_replaced(driver, real, tmp_path):
-    process = driver.start(real[0], "-o", tmp_path / "out.gguf")
+    process = driver.start(real[0], "-o", tmp_path / "out.gguf", "--json")
     wait_for(lambda: has_recorded_work(tmp_path / "out.gguf"), process)
     os.kill(wait_for(driver.busy_workers, process)[0], signal.SIGKILL)
-    finished(process)
+    printed, messages = process.communicate(timeout=300)
+    assert process.returncode == 0, messages
+    assert json.loads(printed)["size"] == real[1].stat().st_size
     assert filecmp.cmp(tmp_path / "out.gguf", real[1], shallow=False)
 
 
@@ -134,7 +145,7 @@ def test_the_other_nodes_finish_a_killed_node_s_work(driver, real, tmp_path):
         os.kill(worker, signal.SIGSTOP)  # so that its task cannot end first
     finally:
         driver.cluster.kill_node(raylet)
-    if worker in driver.namespace.processes():
+    with suppress(ProcessLookupError):
         os.kill(worker, signal.SIGKILL)
     finished(process)
     assert filecmp.cmp(tmp_path / "out.gguf", real[1], shallow=False)
@@ -151,6 +162,17 @@ def test_a_killed_driver_resumes(driver, real, tmp_path, number, status):
     assert "resuming" in driver.run(real[0], "-o", output)
     assert names_in(tmp_path) == ["out.gguf"]
     assert filecmp.cmp(output, real[1], shallow=False)
+
+
+def test_a_node_that_loses_its_storage_costs_no_work(tmp_path, real):
+    (tmp_path / "sitecustomize.py").write_text(LOSES_THE_MOUNT)
+    output = tmp_path / "out.gguf"
+    with ExitStack() as stack:
+        driver = Driver(*entered(stack, running_cluster()))
+        driver.cluster.add_node(PYTHONPATH=os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")]))
+        said = driver.run(real[0], "-o", output, status=1)
+    assert "Stale file handle" in said and "same path" in said and "repeat the command" in said
+    assert has_recorded_work(output)
 
 
 @pytest.mark.parametrize(

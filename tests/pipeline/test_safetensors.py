@@ -207,6 +207,11 @@ def test_an_interrupted_run_leaves_no_folder_and_resumes(saved, out, monkeypatch
     assert contents(out) == contents(whole)
 
 
+def test_a_file_s_name_is_refused(saved, tmp_path):
+    with pytest.raises(BlockscaleError, match="writes a folder"):
+        write(saved("llama"), tmp_path / "model.gguf")
+
+
 def test_no_folder_is_replaced(saved, out):
     source = saved("llama")
     before = contents(source)

@@ -58,7 +58,7 @@ def _check_plot(plot: Path, force: bool, inputs: list[str | None]) -> None:
 
 
 def _show_table(rows: list[dict[str, Any]], base: dict[str, Any] | None) -> None:
-    header = ["model", "size", "bits", "perplexity", *(["mean KLD", *_TAIL, "same top"] if base else [])]
+    header = ["model", "tensors", "bits", "perplexity", *(["mean KLD", *_TAIL, "same top"] if base else [])]
     table = [header]
     if base:
         table.append([f"{base['model']} (base)", *_own_cells(base)] + [""] * (len(header) - 4))

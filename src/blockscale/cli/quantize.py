@@ -1,5 +1,7 @@
 """blockscale quantize"""
 
+import sys
+from contextlib import redirect_stdout
 from typing import Any
 
 import click
@@ -22,7 +24,9 @@ def _presets_starting(_context: click.Context, _parameter: click.Parameter, star
 
 @click.command("quantize")
 @click.argument("source")
-@click.option("-o", "--output", metavar="PATH", help="A file or a folder.  [default: NAME-PRESET.gguf here]")
+@click.option(
+    "-o", "--output", metavar="PATH", help="A file or a folder.  [default: NAME-PRESET(.gguf) here]"
+)
 @click.option(
     "-t",
     "--type",
@@ -109,6 +113,7 @@ def command(as_json: bool, **options: Any) -> None:
     from blockscale.cli.summary import show_result
     from blockscale.pipeline.quantize import quantize_model
 
-    with shown_progress() as observer:
+    # Ray reports a dead worker on stdout, which belongs to the result.
+    with shown_progress() as observer, redirect_stdout(sys.stderr):
         result = quantize_model(**options, observer=observer)
     show_result(result, observer.warnings_shown, as_json)

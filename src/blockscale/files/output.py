@@ -7,7 +7,6 @@ A lock on the journal keeps a second run out.
 """
 
 import errno
-import fcntl
 import hashlib
 import os
 import shutil
@@ -22,7 +21,7 @@ from typing import Self
 
 from blockscale.errors import BlockscaleError, is_interruption
 from blockscale.files.destination import already_exists, cannot_write, check_destination, explained
-from blockscale.files.disk import sync, write_at
+from blockscale.files.disk import remove_if_empty, sync, try_to_lock, write_at
 
 Record = tuple[float, float]
 
@@ -76,9 +75,9 @@ class StagedOutput:
                 else:
                     self._remove_parts()
                     self._journal_path.unlink()
-                    self._folder.rmdir()
         finally:
             os.close(self._journal)
+            remove_if_empty(self._folder)
         if isinstance(error, OSError) and not isinstance(error, BrokenPipeError):
             raise cannot_write(self._paths[0], error) from error
 
@@ -124,15 +123,11 @@ class StagedOutput:
                 )
             except FileNotFoundError:  # a finishing run has just removed the folder
                 continue
-            try:
-                fcntl.flock(journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+            if not try_to_lock(journal):
                 os.close(journal)
                 raise BlockscaleError(
                     f"another run is writing {self._paths[0]}; wait for it, or choose another output"
-                ) from None
-            except OSError:  # a network file system without locks must still be usable
-                pass
+                )
             if os.fstat(journal).st_nlink:
                 return journal
             os.close(journal)

@@ -187,6 +187,10 @@ def _output_path(source: str | Path, output: str | Path | None, preset: Preset, 
 
 def _output_folder(source: str | Path, output: str | Path | None, type_name: str) -> Path:
     folder = Path(f"{_stem(source)}-{type_name}" if output is None else output)
+    if folder.suffix.lower() in (".gguf", ".safetensors"):
+        raise BlockscaleError(
+            f"--container safetensors writes a folder, and {folder} reads as a file; drop its suffix"
+        )
     return folder if folder.name else folder.absolute()
 
 

@@ -3,7 +3,6 @@
 Work is finished in units, such as a sublayer. A unit's record is written once its tensors are on disk.
 """
 
-import fcntl
 import hashlib
 import json
 import os
@@ -16,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from blockscale.errors import BlockscaleError
+from blockscale.files.disk import remove_if_empty, try_to_lock
 from blockscale.files.model import LazyTensor
 from blockscale.formats import FloatFormat, Format
 
@@ -87,12 +87,10 @@ def opened_store(output: Path, fingerprint: bytes) -> Iterator[Store]:
                 f"{store.folder} is in the way of calibration's work; move it, or choose another output"
             )
         with store.mark.open("a+b") as mark:
-            try:
-                fcntl.flock(mark, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+            if not try_to_lock(mark.fileno()):
                 raise BlockscaleError(
                     f"another run is calibrating {output}; wait for it, or choose another output"
-                ) from None
+                )
             if store.mark.read_bytes() != fingerprint:
                 for path in set(store.folder.iterdir()) - {store.mark}:
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
@@ -105,7 +103,9 @@ def opened_store(output: Path, fingerprint: bytes) -> Iterator[Store]:
                 done = True
             finally:
                 if done or list(store.folder.iterdir()) == [store.mark]:
-                    shutil.rmtree(store.folder)
+                    shutil.rmtree(store.folder, ignore_errors=True)
+                    mark.close()
+                    remove_if_empty(store.folder)
     except OSError as error:
         raise BlockscaleError(
             f"cannot calibrate in {store.folder}: {error.strerror}; mend that, and repeat the command"

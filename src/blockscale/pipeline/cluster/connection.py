@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 import signal
+import site
 import socket
 import tempfile
 import threading
@@ -28,7 +29,8 @@ def loopback_environment(home: Path) -> dict[str, str]:
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks cloud metadata servers where it is
     return {
         "HOME": str(home),
-        "BLOCKSCALE_CACHE_DIR": str(cache_folder()),  # which would move with HOME
+        "BLOCKSCALE_CACHE_DIR": str(cache_folder()),  # these two would move with HOME
+        "PYTHONUSERBASE": site.getuserbase(),
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps to 127.0.0.1
         "RAY_TMPDIR": str(home),

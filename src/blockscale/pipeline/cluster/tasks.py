@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent import futures
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,8 +43,12 @@ def _run_batch(digest: bytes, *parcel: Any) -> _Done:
         start = time.perf_counter()
         for item in items:
             outcomes.append(work(item))
-    except (BlockscaleError, OSError, MemoryError) as error:
+    except BlockscaleError as error:
         return _Done(outcomes, 0.0, error)
+    except (OSError, MemoryError) as error:
+        cause = " ".join(str(error).split()) or "out of memory"
+        message = f"the Ray node {ray.util.get_node_ip_address()} failed: {cause}; mend it, or take it away"
+        return _Done(outcomes, 0.0, ResumableError(message))
     return _Done(outcomes, time.perf_counter() - start, None)
 
 
@@ -54,19 +58,26 @@ class RayTasks:
         self._task = ray.remote(num_cpus=1, max_retries=_RETRIES)(_run_batch)
         self._batch_sizes: dict[str, int] = {}  # by kind of work
         self._counted_at, self._cpus = -_RECOUNT_SECONDS, 0
+        self._folder = folder
+        self._inputs: Sequence[Path] = ()
         with _explained():
             if not checks.working_nodes():
                 observer.noted("the Ray cluster has no CPU; waiting for a node to join")
                 fetch(ray.remote(num_cpus=1)(lambda: None).remote())
-            checks.check_code()
-            if folder is not None:
-                checks.check_folder(folder)
+            self._check_nodes()
             nodes = len(checks.working_nodes())
             observer.noted(f"using Ray: {self._cpu_count()} CPUs on {nodes} node{'s' * (nodes != 1)}")
 
     def check_inputs(self, paths: Sequence[Path]) -> None:
+        self._inputs = paths
         with _explained():
             checks.check_inputs(paths)
+
+    def _check_nodes(self) -> None:
+        checks.check_code()
+        if self._folder is not None:
+            checks.check_folder(self._folder)
+        checks.check_inputs(self._inputs)
 
     def map(self, work: Callable[[Item], Outcome], items: Iterable[Item]) -> Generator[Outcome]:
         kind, waiting, packer = work.__qualname__, iter(items), Packer()
@@ -87,10 +98,21 @@ class RayTasks:
                     raise done.error
                 fitting = int(len(done.outcomes) * _TASK_SECONDS / max(done.seconds, 1e-6))
                 self._batch_sizes[kind] = max(1, min(fitting, 4 * len(done.outcomes), _LARGEST_BATCH))
+        except BlockscaleError:
+            self._blame_an_unfit_node()
+            raise
         finally:
             for task in in_flight:
                 ray.cancel(task)
             futures.wait([task.future() for task in in_flight], _CANCEL_SECONDS)
+
+    def _blame_an_unfit_node(self) -> None:
+        """One that joined after the checks, or has lost a mount. The work so far is then good."""
+        try:
+            with suppress(ray.exceptions.RayError, OSError):
+                self._check_nodes()
+        except BlockscaleError as fault:
+            raise ResumableError(str(fault)) from None
 
     def _cpu_count(self) -> int:
         """Nodes come and go."""

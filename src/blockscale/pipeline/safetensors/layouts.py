@@ -95,7 +95,7 @@ def layout_named(name: str | int) -> Layout:
         if layout.format.label == str(name).upper():
             return layout
     choices = ", ".join(layout.format.label for layout in _LAYOUTS)
-    raise BlockscaleError(f"--container safetensors cannot hold {name!r}; give -t one of {choices}")
+    raise BlockscaleError(f"--container safetensors needs -t with one of {choices}; {name!r} is none of them")
 
 
 def _round_to_mxfp8(values: np.ndarray, group_size: int) -> Rounded:
