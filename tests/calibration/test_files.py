@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from calibrating import Stages, calibrate, names_in, prose, stock_divergence, tiny_gguf
+from calibrating import Stages, calibrate, names_in, prose, stock_divergence, tiny_gguf, write_text
 from quantizing import add_byte_tokenizer, exit_code, runnable_parts, true_weights, types, write_model
 
 from blockscale.errors import BlockscaleError
