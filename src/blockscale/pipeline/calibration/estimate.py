@@ -11,8 +11,8 @@ from blockscale.ops.matmul import product
 from blockscale.pipeline.calibration.survey import MIDDLE_SPANS, PROBE_TOKENS
 from blockscale.pipeline.roles import block_of
 
-# Measured on SmolLM2, in forward passes at the rate of a float32 matmul.
-_PASSES_TO_FIT, _PASSES_TO_WRITE, _TOKENS_TO_SURVEY = 9.0, 3.0, 100_000
+# Roughly as seen on SmolLM2-135M, in forward passes at the rate of a float32 matmul.
+_PASSES_TO_FIT, _PASSES_TO_WRITE, _TOKENS_TO_SURVEY = 9.0, 4.0, 100_000
 _BASE_BYTES = 300e6
 _STREAMS_PER_SPAN = 8
 
