@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
 _BLUE, _ORANGE, _GREY = "#1f6fb4", "#d9730d", "#8a8a8a"
+_LABELLED_ON_THE_LEFT = "Q4_0_ROCMFP4_COHERENT", "ROCmFP4, --calibrate", "Q3_0_ROCMFPX", "Q8_0_ROCMFPX"
 
 
 def _rows(page: str, first_heading: str) -> list[list[str]]:
@@ -36,7 +37,8 @@ def draw_quality(page: str, path: Path) -> None:
     for _, size, plain, weighted in presets:
         axes.plot([size, size], [plain, weighted], color=_GREY, linewidth=0.5, zorder=0)
     for name, size, *_, kld in (*presets, *calibrated):
-        axes.annotate(name, (size, kld), (6, -3), textcoords="offset points", fontsize=8)
+        offset, side = ((-6, -3), "right") if name in _LABELLED_ON_THE_LEFT else ((6, -3), "left")
+        axes.annotate(name, (size, kld), offset, textcoords="offset points", ha=side, fontsize=8)
     axes.set(yscale="log", xlabel="File size (MB)", ylabel="Mean KL divergence from BF16 (lower is better)")
     axes.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}")
     axes.yaxis.set_minor_formatter(NullFormatter())

@@ -92,9 +92,7 @@ def _initialise(address: str, cpus: int, scratch: Path) -> None:
 
 def _forget_token() -> None:
     """Ray reads it once in a process, but each local cluster has its own."""
-    from ray._raylet import AuthenticationTokenLoader
-
-    AuthenticationTokenLoader.instance().reset_cache()
+    importlib.import_module("ray._raylet").AuthenticationTokenLoader.instance().reset_cache()
 
 
 def _set_variable(name: str, value: str | None) -> None:
