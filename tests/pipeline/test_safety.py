@@ -247,7 +247,7 @@ def stall(self, weights, slabs=[]):
         (journal,) = pathlib.Path(sys.argv[-1] + ".partial").glob("*journal")
         while journal.stat().st_size < 200:
             time.sleep(0.01)
-        print("stalled", flush=True)
+        print("stalled", file=sys.__stdout__, flush=True)
         time.sleep(600)
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
