@@ -9,7 +9,7 @@ import struct
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from blockscale.pipeline.cluster.connection import loopback_environment
@@ -79,6 +79,11 @@ class Cluster:
     def kill_node(self, raylet):
         self._ask("kill", raylet)
 
+    def close(self):
+        """The namespace ends the nodes."""
+        with self._server:
+            self._server.kill()
+
     def _ask(self, *request):
         print(json.dumps(request), file=self._server.stdin, flush=True)
         return self._server.stdout.readline()
@@ -88,8 +93,8 @@ class Cluster:
 def running_cluster():
     # Short, since Ray puts sockets below it.
     home = tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)
-    with home, Loopback() as namespace:
-        yield namespace, Cluster(namespace, Path(home.name))
+    with home, Loopback() as namespace, closing(Cluster(namespace, Path(home.name))) as cluster:
+        yield namespace, cluster
 
 
 def _started(command, **options):
