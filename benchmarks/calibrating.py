@@ -3,7 +3,6 @@
 python benchmarks/calibrating.py calibration.txt
 """
 
-import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,8 +39,7 @@ def against_imatrix(variants: Variants) -> Iterator[tuple]:
     peer = variants.timed("imatrix").seconds
     for kind, name, target in (("`--calibrate`", "calibrated", 5), ("Size target", "91.73MB", 12)):
         run = variants.timed(name)
-        foretold = re.search(r"about (.+) of memory", run.output)[1]
-        own = f"{run.seconds:.0f} s, {run.peak_bytes / 1e6:.0f} MB (it estimated {foretold})"
+        own = f"{run.seconds:.0f} s, {run.peak_bytes / 1e6:.0f} MB"
         yield at_most(f"{kind} / `imatrix`, 135M", own, f"{peer:.1f} s", run.seconds / peer, target)
 
 
