@@ -14,10 +14,10 @@ use_two_threads()
 from synthetic import checkpoint, gguf
 from variants import PURE, TOKENS, Variants
 
+from blockscale.calibration.estimate import estimate
 from blockscale.models.architecture import network_for
 from blockscale.models.forward.weights import Weights
 from blockscale.models.source import open_model
-from blockscale.pipeline.calibration.estimate import estimate
 
 OUT = WORK / "calibrated.gguf"
 

@@ -15,7 +15,7 @@ from ray_cluster import running_cluster
 from synthetic import gguf, weights_in
 
 import blockscale
-from blockscale.pipeline.observer import Observer
+from blockscale.progress import Observer
 
 OUT = WORK / "out.gguf"
 LARGE, CORES, LINK = 400e9, 32, 1.25e9  # weights; of a machine; its bytes a second to storage

@@ -15,9 +15,9 @@ import llama_cpp
 import numpy as np
 from synthetic import MEDIUM, SMALL, gguf
 
+from blockscale.evaluation.squares import collect_squares
 from blockscale.models.source import open_model
 from blockscale.runtime.engine import load_engine
-from blockscale.runtime.statistics import collect_squares
 
 CONTEXT, SHORT, LONG, DECODED = 2304, 128, 2048, 32
 TOKENS = np.random.default_rng(0).integers(100, 40000, LONG, np.int32)

@@ -17,7 +17,7 @@ from measuring import TARGET_HEADER, at_most, llama_tool, print_table, run_proce
 from synthetic import MEDIUM
 from variants import Variants
 
-from blockscale.pipeline.export import export_model
+from blockscale.jobs.export import export_model
 
 CONTEXT, CHUNKS = 512, 12
 

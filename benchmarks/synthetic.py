@@ -13,8 +13,8 @@ from measuring import WORK
 import blockscale
 from blockscale.files.hub import resolve_source
 from blockscale.models.architecture import architecture_for
-from blockscale.models.config import Config
-from blockscale.models.mapping import ExpertsRule
+from blockscale.models.convert.config import Config
+from blockscale.models.convert.mapping import ExpertsRule
 from blockscale.models.source import open_model
 
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -6,7 +6,7 @@ from pathlib import Path
 from measuring import WORK, Run, run_blockscale
 from synthetic import SMALL, gguf
 
-from blockscale.pipeline.fingerprint import code_digest
+from blockscale.planning.fingerprint import code_digest
 
 TOKENS = 16384
 PURE = "--pure", "--token-embedding-type", "q8_0"

@@ -6,9 +6,9 @@ from scipy.special import log_softmax
 from tiny_models import MtpHead, edit_json, edit_weights, save_tiny_model
 from tiny_tokenizers import TEXT
 
-from blockscale.pipeline.export import export_model
-from blockscale.pipeline.observer import Observer
-from blockscale.pipeline.quantize import quantize_model
+from blockscale.jobs.export import export_model
+from blockscale.jobs.quantize import quantize_model
+from blockscale.progress import Observer
 from blockscale.runtime.engine import load_engine
 
 

@@ -2,7 +2,10 @@ import os
 from pathlib import Path
 
 import pytest
+from peers import missing
 
+from blockscale import BlockscaleError
+from blockscale.files.hub import resolve_source
 from blockscale.simd.isa import host_isas
 
 # Kernels compiled by the tests stay out of the user's own cache.
@@ -14,3 +17,14 @@ def isa(request, monkeypatch):
     """Runs a test on every path that this CPU has."""
     monkeypatch.setenv("BLOCKSCALE_ISA", request.param)
     return host_isas()[request.param]
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """The hub id of a small real model, which is then in the cache."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        resolve_source(name)
+    except BlockscaleError as error:
+        missing(str(error))
+    return name

@@ -8,7 +8,7 @@ import pytest
 from peers import run_llama
 
 from blockscale.cli import main
-from blockscale.files.gguf_reader import read_gguf
+from blockscale.files.gguf.reader import read_gguf
 from blockscale.kernels.codec import decode_rows
 
 WIDTH, HEAD, VOCABULARY = 256, 64, 259

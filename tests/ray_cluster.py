@@ -12,7 +12,7 @@ import tempfile
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from blockscale.pipeline.cluster.connection import loopback_environment
+from blockscale.writing.ray.connection import loopback_environment
 
 _SET_FLAGS, _UP = 0x8914, 1
 _LISTENING = "0A"

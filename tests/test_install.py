@@ -10,7 +10,7 @@ from pathlib import Path
 
 from peers import GOLDEN, missing
 
-from blockscale.files.gguf_reader import read_gguf
+from blockscale.files.gguf.reader import read_gguf
 
 ROOT = Path(__file__).parent.parent
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import click
 
 from blockscale.cli import group
-from blockscale.pipeline.result import Result
+from blockscale.planning.result import Result
 
 MODULES = "blockscale", "blockscale.mx", "blockscale.tiling", "blockscale.torch"
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from blockscale.errors import BlockscaleError
 
 if TYPE_CHECKING:
+    from blockscale.jobs.quantize import quantize_model
     from blockscale.ops.codec import decode, encode
     from blockscale.ops.linear import linear
     from blockscale.ops.matmul import matmul
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
         sum,
         var,
     )
-    from blockscale.pipeline.quantize import quantize_model
     from blockscale.runtime.language_model import LanguageModel, load
 
 __version__ = "0.1.0"
@@ -56,7 +56,7 @@ _HOMES = {
     "ops.matmul": "matmul",
     "ops.quantized": "QuantizedTensor pack",
     "ops.reductions": "cumsum layer_norm log_softmax logsumexp mean rms_norm row_kernel softmax sum var",
-    "pipeline.quantize": "quantize_model",
+    "jobs.quantize": "quantize_model",
     "runtime.language_model": "LanguageModel load",
 }
 _SUBMODULES = ("mx", "tiling", "torch")

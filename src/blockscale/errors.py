@@ -5,6 +5,17 @@ class BlockscaleError(ValueError):
     """Bad input. The message names the file or argument, the cause and the remedy."""
 
 
+class Refusal(BlockscaleError):
+    """For where a caller may know a better remedy than the one that is given."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause, remedy)
+        self.cause, self.remedy = cause, remedy
+
+    def __str__(self) -> str:
+        return f"{self.cause}; {self.remedy}"
+
+
 class ResumableError(BlockscaleError):
     """Neither the input nor the work so far is at fault, so that work is kept."""
 

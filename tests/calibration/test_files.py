@@ -11,8 +11,8 @@ from calibrating import Stages, calibrate, names_in, prose, stock_divergence, ti
 from quantizing import add_byte_tokenizer, exit_code, runnable_parts, true_weights, types, write_model
 
 from blockscale.errors import BlockscaleError
-from blockscale.files.gguf_reader import read_gguf
-from blockscale.pipeline.quantize import quantize_model
+from blockscale.files.gguf.reader import read_gguf
+from blockscale.jobs.quantize import quantize_model
 from blockscale.tokenizer.tokenizer import Tokenizer
 
 CASES = {
@@ -81,8 +81,8 @@ def test_progress_reaches_every_total(source, tmp_path):
 
 KILLED = """
 import os, signal, sys
-from blockscale.pipeline.observer import Observer
-from blockscale.pipeline.quantize import quantize_model
+from blockscale.progress import Observer
+from blockscale.jobs.quantize import quantize_model
 
 class Killer(Observer):
     def started(self, stage, done, total):

@@ -5,17 +5,17 @@ import numpy as np
 import pytest
 from tiny_models import MODELS, TOKENS, reference_logits, save_tiny_model
 
+from blockscale.calibration.fitting.problems import Original, run_and_fold
+from blockscale.calibration.fitting.rounding import Hessian, round_rows
+from blockscale.calibration.fitting.sublayer import Sublayer
+from blockscale.calibration.sizing.budget import Choice, best_mix, smallest_mix
+from blockscale.calibration.tensors import read_floats
+from blockscale.evaluation.layerwise import embed_chunks
 from blockscale.formats import BLOCK_FORMATS, Q4_0
 from blockscale.models.architecture import network_for
 from blockscale.models.forward.weights import Weights
 from blockscale.models.source import open_model
-from blockscale.pipeline.calibration.budget import Choice, best_mix, smallest_mix
-from blockscale.pipeline.calibration.problems import Original, run_and_fold
-from blockscale.pipeline.calibration.rounding import Hessian, round_rows
-from blockscale.pipeline.calibration.sublayer import Sublayer
-from blockscale.pipeline.calibration.tensors import read_floats
 from blockscale.runtime.engine import Engine
-from blockscale.runtime.layerwise import embed_chunks
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if "vision" not in name])

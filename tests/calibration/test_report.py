@@ -6,7 +6,7 @@ import pytest
 from calibrating import calibrate
 from quantizing import exit_code
 
-from blockscale.pipeline.calibration.report import anchored_curve
+from blockscale.calibration.report.page import anchored_curve
 
 
 class Page(HTMLParser):

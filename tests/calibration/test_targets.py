@@ -8,8 +8,8 @@ from calibrating import Stages, calibrate, names_in, tiny_gguf
 from quantizing import exit_code, runnable_model, types
 
 from blockscale.errors import BlockscaleError
-from blockscale.files.gguf_reader import read_gguf
-from blockscale.pipeline.quantize import quantize_model
+from blockscale.files.gguf.reader import read_gguf
+from blockscale.jobs.quantize import quantize_model
 
 
 @pytest.fixture(scope="module")

@@ -10,14 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from quantizing import add_byte_tokenizer, runnable_parts, write_model
 
+from blockscale.calibration.options import Options
+from blockscale.calibration.text.chunks import calibration_chunks, with_sampler
+from blockscale.calibration.text.documents import read_passages
+from blockscale.calibration.text.prompts import openings
 from blockscale.errors import BlockscaleError
-from blockscale.files.gguf_reader import read_gguf
+from blockscale.files.gguf.reader import read_gguf
 from blockscale.models.source import open_model
-from blockscale.pipeline.calibration.documents import read_passages
-from blockscale.pipeline.calibration.options import Options
-from blockscale.pipeline.calibration.prompts import openings
-from blockscale.pipeline.calibration.text import calibration_chunks, with_sampler
-from blockscale.pipeline.observer import Observer
+from blockscale.progress import Observer
 from blockscale.tokenizer.tokenizer import Tokenizer
 
 BOS, EOS, FIRST_BYTE = 1, 2, 3

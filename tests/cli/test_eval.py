@@ -11,7 +11,8 @@ from tiny_models import edit_json, edit_weights
 from tiny_tokenizers import byte_level_tokenizer
 
 from blockscale import quantize_model
-from blockscale.runtime import comparison, evaluation
+from blockscale.evaluation import scores as evaluation
+from blockscale.jobs import compare as comparison
 from blockscale.runtime.language_model import load
 
 

@@ -11,8 +11,8 @@ from peers import run_llama
 from rocm_data import rocm_rows
 
 from blockscale.cli import main
-from blockscale.files.gguf_reader import read_gguf
-from blockscale.files.gguf_writer import TensorEntry, lay_out
+from blockscale.files.gguf.reader import read_gguf
+from blockscale.files.gguf.writer import TensorEntry, lay_out
 from blockscale.formats import (
     Q2_0_ROCMFPX,
     Q3_0_ROCMFPX,

@@ -21,14 +21,14 @@ def python(code, *args, **options):
 def with_inspect_doing(statement, before=""):
     """Run the real entry point, with `statement` in place of a command's work."""
     code = f"""
-import os, signal, sys, click, blockscale.cli, blockscale.cli.inspect
+import os, signal, sys, click, blockscale.cli, blockscale.cli.commands.inspect
 @click.command()
 def command():
     try:
         {statement}
     finally:
         print("tidied")
-blockscale.cli.inspect.command = command
+blockscale.cli.commands.inspect.command = command
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 {before}
@@ -47,7 +47,7 @@ def test_help_and_version_import_nothing_heavy(flag, shown):
     result = python(code, flag, check=True)
     *text, modules = result.stdout.splitlines()
     assert shown in "\n".join(text)
-    commands = {f"blockscale.cli.{name.replace('-', '_')}" for name in COMMANDS}
+    commands = {f"blockscale.cli.commands.{name.replace('-', '_')}" for name in COMMANDS}
     assert not {"numpy", "rich", "numba", "gguf", *commands} & set(modules.split())
 
 

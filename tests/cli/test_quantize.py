@@ -15,9 +15,9 @@ from peers import GOLDEN
 from quantizing import exit_code, gaussian, types, write_model
 
 from blockscale import quantize_model
-from blockscale.cli.quantize import command
-from blockscale.files.gguf_reader import read_gguf
-from blockscale.pipeline.presets import PRESETS
+from blockscale.cli.commands.quantize import command
+from blockscale.files.gguf.reader import read_gguf
+from blockscale.planning.presets import PRESETS
 from blockscale.simd.cache import cache_folder
 
 DENSE = GOLDEN / "dense.gguf"

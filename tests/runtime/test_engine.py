@@ -10,13 +10,13 @@ from tiny_models import MODELS, TOKENS, MtpHead, edit_json, edit_weights, refere
 
 import blockscale
 from blockscale import BlockscaleError
-from blockscale.files.gguf_reader import read_gguf
+from blockscale.evaluation.layerwise import block_recorder, mtp_streams, run_chunks
+from blockscale.evaluation.squares import collect_squares
+from blockscale.files.gguf.reader import read_gguf
 from blockscale.files.hub import resolve_source
 from blockscale.files.model import Value, ValueType
 from blockscale.models.source import open_model
 from blockscale.runtime.engine import Engine, load_engine
-from blockscale.runtime.layerwise import block_recorder, mtp_streams, run_chunks
-from blockscale.runtime.statistics import collect_squares
 
 LONG = np.random.default_rng(1).integers(3, 300, 600).tolist()
 

@@ -8,12 +8,12 @@ from tiny_ggufs import save_tiny_gguf
 from tiny_models import TOKENS
 
 from blockscale import BlockscaleError
-from blockscale.files.gguf_reader import read_gguf
+from blockscale.evaluation.squares import collect_squares
+from blockscale.files.gguf.reader import read_gguf
 from blockscale.files.model import Value, ValueType
 from blockscale.models.forward import graph
 from blockscale.runtime.engine import Engine
 from blockscale.runtime.language_model import load
-from blockscale.runtime.statistics import collect_squares
 
 HUGE = 2**31 - 2
 

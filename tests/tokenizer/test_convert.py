@@ -16,7 +16,7 @@ from transformers.models.qwen2 import tokenization_qwen2
 from transformers.models.qwen3_5 import tokenization_qwen3_5
 
 from blockscale import BlockscaleError
-from blockscale.files.gguf_writer import lay_out
+from blockscale.files.gguf.writer import lay_out
 from blockscale.files.hub import resolve_source
 from blockscale.files.model import Value, ValueType
 from blockscale.tokenizer.byte_level import SPLITTING_RULES

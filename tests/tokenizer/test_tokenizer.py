@@ -10,7 +10,7 @@ from tiny_tokenizers import TEXT, UNSEEN_TEXT, byte_level_tokenizer, sentencepie
 from tokenizers import Tokenizer as Original
 
 from blockscale import BlockscaleError
-from blockscale.files.gguf_writer import lay_out
+from blockscale.files.gguf.writer import lay_out
 from blockscale.files.hub import resolve_source
 from blockscale.files.model import Model, Value, ValueType
 from blockscale.tokenizer.byte_level_codec import RULES

@@ -33,7 +33,7 @@ COMPLETION_VARIABLE = "_BLOCKSCALE_COMPLETE"
 
 
 def _load(name: str) -> click.Command:
-    return import_module(f"blockscale.cli.{name.replace('-', '_')}").command
+    return import_module(f"blockscale.cli.commands.{name.replace('-', '_')}").command
 
 
 class _LazyGroup(click.Group):
@@ -92,7 +92,7 @@ def _run(args: Sequence[str]) -> int:
     """The exit status. Whatever a user can cause ends in one line, never in a traceback."""
     try:
         if instruction := os.environ.get(COMPLETION_VARIABLE):
-            import_module("blockscale.cli.completion").answer(instruction)
+            import_module("blockscale.cli.commands.completion").answer(instruction)
             return 0
         with _signals_as_exceptions(), group.make_context("blockscale", list(args)) as context:
             group.invoke(context)

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.model import Value, ValueType
-from blockscale.pipeline.job import Destination
-from blockscale.pipeline.llama_quantize import Request
-from blockscale.pipeline.metadata import LONGEST_TEXT, u32
-from blockscale.pipeline.presets import find_preset, is_preset_word
-from blockscale.pipeline.recipe import Override, Recipe, optional_format, parse_override, read_overrides
+from blockscale.jobs.llama_quantize import Request
+from blockscale.planning.job import Destination
+from blockscale.planning.metadata import LONGEST_TEXT, u32
+from blockscale.planning.presets import find_preset, is_preset_word
+from blockscale.planning.recipe import Override, Recipe, optional_format, parse_override, read_overrides
 
 _SWITCHES = ("--pure", "--leave-output-tensor", "--allow-requantize", "--keep-split", "--dry-run")
 _VALUED = (

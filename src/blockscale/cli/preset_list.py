@@ -1,7 +1,7 @@
 """The presets as a table."""
 
 from blockscale.cli.text import say_table
-from blockscale.pipeline.presets import PRESETS
+from blockscale.planning.presets import PRESETS
 
 
 def show_presets() -> None:

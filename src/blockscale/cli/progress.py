@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from blockscale.cli.text import say, warn
 from blockscale.errors import is_interruption
-from blockscale.files.output import work_folder
-from blockscale.pipeline.observer import Observer
-from blockscale.pipeline.plan import Plan
+from blockscale.files.staging.output import work_folder
+from blockscale.planning.plan import Plan
+from blockscale.progress import Observer
 from blockscale.simd.cache import on_compile
 
 if TYPE_CHECKING:

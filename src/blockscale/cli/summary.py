@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from blockscale.cli.text import counted, format_size, say, say_json, say_table, warn
 from blockscale.files.checkpoint_text import some_of
-from blockscale.pipeline.result import Calibration, Result, TensorResult
+from blockscale.planning.result import Calibration, Result, TensorResult
 
 _WORST_SHOWN = 3
 

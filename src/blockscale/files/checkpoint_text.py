@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from blockscale.errors import BlockscaleError
-from blockscale.files.gguf_foreign import SNIFF_BYTES, foreign_kind
+from blockscale.files.gguf.foreign import SNIFF_BYTES, foreign_kind
 
 # The largest tokenizer.json files are a sixth of this.
 MAX_TEXT_BYTES = 200_000_000

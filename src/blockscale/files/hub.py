@@ -8,8 +8,8 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from blockscale.errors import BlockscaleError
-from blockscale.files import checkpoint
-from blockscale.files.checkpoint import CONFIG, INDEX
+from blockscale.files.safetensors import checkpoint
+from blockscale.files.safetensors.checkpoint import CONFIG, INDEX
 
 _REPO = r"\w[\w.-]*/\w[\w.-]*"
 HUB_NAME = re.compile(rf"(?:hf://)?(?:(?P<repo>{_REPO})(?:/(?P<file>.+\.gguf))?|(?P<bare>\w[\w.-]*))/?", re.A)

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from blockscale.errors import BlockscaleError
-from blockscale.files.gguf_cursor import damaged, decode_text, open_input
-from blockscale.files.gguf_foreign import SNIFF_BYTES, foreign_kind
-from blockscale.files.gguf_header import MAGIC
-from blockscale.files.gguf_reader import read_gguf
+from blockscale.files.gguf.cursor import damaged, decode_text, open_input
+from blockscale.files.gguf.foreign import SNIFF_BYTES, foreign_kind
+from blockscale.files.gguf.header import MAGIC
+from blockscale.files.gguf.reader import read_gguf
 from blockscale.files.model import Metadata, ValueType
 from blockscale.formats import F32
 

@@ -5,8 +5,8 @@ import struct
 
 import numpy as np
 
-from blockscale.files.gguf_cursor import encode_text
-from blockscale.files.gguf_writer import TensorEntry, lay_out
+from blockscale.files.gguf.cursor import encode_text
+from blockscale.files.gguf.writer import TensorEntry, lay_out
 from blockscale.files.imatrix import COUNTS, SUMS, Totals
 from blockscale.files.model import Value, ValueType
 from blockscale.formats import F32

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from blockscale.errors import BlockscaleError
-from blockscale.files.gguf_cursor import open_input
+from blockscale.files.gguf.cursor import open_input
 
 _BLOCK = 2**16
 _MARKS = {

@@ -7,21 +7,21 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any, ClassVar
 
-from blockscale.errors import BlockscaleError
+from blockscale.errors import BlockscaleError, Refusal
 from blockscale.files.lazy_array import LazyArray
 from blockscale.files.model import Model
 from blockscale.models import architectures
-from blockscale.models.config import Config
+from blockscale.models.convert.config import Config
+from blockscale.models.convert.mapping import AnyRule
 from blockscale.models.forward.network import Network
 from blockscale.models.forward.settings import Settings
 from blockscale.models.forward.weights import Weights
-from blockscale.models.mapping import AnyRule
 
 # GGUF keys, less the architecture's prefix. An int is stored as u32, a float as f32, a list as i32s.
 Hyperparameters = dict[str, int | float | str | list[int]]
 
 
-class UnknownArchitectureError(BlockscaleError):
+class UnknownArchitectureError(Refusal):
     """There is no forward pass for this model."""
 
 
@@ -97,8 +97,8 @@ def network_for(model: Model, weights: Weights) -> Network:
             return architecture.network(settings, weights)
     known = ", ".join(architecture.name for architecture in known_architectures())
     raise UnknownArchitectureError(
-        f"{settings.source}: cannot run the architecture {settings.architecture!r} (known: {known}); "
-        "run it with llama.cpp, after `blockscale export` if it has ROCm types"
+        f"{settings.source}: cannot run the architecture {settings.architecture!r} (known: {known})",
+        "run it with llama.cpp, after `blockscale export` if it has ROCm types",
     )
 
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from blockscale.models.architecture import Architecture, Hyperparameters
-from blockscale.models.config import Config
-from blockscale.models.mapping import AnyRule, ExpertsRule, Rule
-from blockscale.models.rope import rope_hyperparameters, rope_notes, rope_settings
-from blockscale.models.steps import Step
+from blockscale.models.convert.config import Config
+from blockscale.models.convert.mapping import AnyRule, ExpertsRule, Rule
+from blockscale.models.convert.rope import rope_hyperparameters, rope_notes, rope_settings
+from blockscale.models.convert.steps import Step
 
 
 @dataclass(frozen=True)

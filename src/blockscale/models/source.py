@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from blockscale.files.gguf_reader import read_gguf
+from blockscale.files.gguf.reader import read_gguf
 from blockscale.files.hub import resolve_source
 from blockscale.files.model import Model
 
@@ -16,13 +16,13 @@ def open_model(
     path = resolve_source(source, revision, check_config=_check_config)
     if not path.is_dir():
         return read_gguf(path)
-    from blockscale.models.convert import convert_checkpoint
+    from blockscale.models.convert.checkpoint import convert_checkpoint
 
     return convert_checkpoint(path, mtp=mtp, tokenizer_pre=tokenizer_pre)
 
 
 # The converter is imported late, since a GGUF source needs none of its modules.
 def _check_config(folder: Path) -> None:
-    from blockscale.models.convert import check_config
+    from blockscale.models.convert.checkpoint import check_config
 
     check_config(folder)

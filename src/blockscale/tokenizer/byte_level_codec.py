@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from tokenizers import Regex, pre_tokenizers
 
-from blockscale.files.gguf_cursor import encode_text
+from blockscale.files.gguf.cursor import encode_text
 from blockscale.tokenizer.byte_level import SPLITTING_RULES
 from blockscale.tokenizer.merging import CACHED_WORDS, merged
 

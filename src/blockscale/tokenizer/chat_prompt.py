@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from blockscale.errors import BlockscaleError
+from blockscale.errors import BlockscaleError, Refusal
 from blockscale.files.model import Metadata
 from blockscale.tokenizer.chat_template import KEY
 from blockscale.tokenizer.tokenizer import Tokenizer, pattern_for
@@ -24,9 +24,7 @@ class ChatTemplate:
     def __init__(self, metadata: Metadata, tokenizer: Tokenizer) -> None:
         entry = metadata.get(KEY)
         if not entry or not isinstance(entry.value, str) or not entry.value:
-            raise BlockscaleError(
-                f"{tokenizer.name} has no chat template; use `blockscale run` for plain text"
-            )
+            raise Refusal(f"{tokenizer.name} has no chat template", "use `blockscale run` for plain text")
         self._source = entry.value
         self._tokenizer = tokenizer
 
@@ -78,9 +76,9 @@ class ChatTemplate:
             last_line = error.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             reply = {"error": last_line or f"its process ended with status {error.returncode}"}
         if "error" in reply:
-            raise BlockscaleError(
-                f"the chat template of {self._tokenizer.name} failed: {reply['error']}; "
-                "change the messages, or write the prompt yourself for `blockscale run --parse-special`"
+            raise Refusal(
+                f"the chat template of {self._tokenizer.name} failed: {reply['error']}",
+                "change the messages, or write the prompt yourself for `blockscale run --parse-special`",
             )
         return reply["text"]
 

@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Sequence
 
-from blockscale.files.gguf_cursor import encode_text
+from blockscale.files.gguf.cursor import encode_text
 from blockscale.tokenizer.merging import CACHED_WORDS, merged
 from blockscale.tokenizer.vocabulary import SPACE_MARK
 

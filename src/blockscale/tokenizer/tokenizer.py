@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from blockscale.errors import BlockscaleError
-from blockscale.files.gguf_cursor import encode_text
+from blockscale.files.gguf.cursor import encode_text
 from blockscale.files.model import Model, ValueType
 from blockscale.tokenizer.byte_level_codec import LLAMA3_FAMILY, RULES, ByteLevelCodec
 from blockscale.tokenizer.sentencepiece_codec import SentencePieceCodec

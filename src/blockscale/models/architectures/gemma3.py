@@ -7,7 +7,9 @@ from typing import ClassVar
 import numpy as np
 
 from blockscale.models.architecture import Hyperparameters
-from blockscale.models.config import Config
+from blockscale.models.convert.config import Config
+from blockscale.models.convert.mapping import AnyRule
+from blockscale.models.convert.steps import AddOne, Multiply
 from blockscale.models.decoder import Block, Decoder
 from blockscale.models.forward.graph import Graph
 from blockscale.models.forward.layers import combine, gated_ffn, linear
@@ -15,8 +17,6 @@ from blockscale.models.forward.mixers import Rotation
 from blockscale.models.forward.network import Network
 from blockscale.models.forward.settings import Settings
 from blockscale.models.forward.weights import Weights
-from blockscale.models.mapping import AnyRule
-from blockscale.models.steps import AddOne, Multiply
 
 USUAL_PERIOD = 6
 LAYERS_OF_27B = 62

@@ -6,7 +6,9 @@ from typing import ClassVar
 import numpy as np
 
 from blockscale.models.architecture import Architecture, Hyperparameters
-from blockscale.models.config import Config
+from blockscale.models.convert.config import Config
+from blockscale.models.convert.mapping import AnyRule, Rule
+from blockscale.models.convert.steps import Transpose
 from blockscale.models.decoder import Block
 from blockscale.models.forward.graph import Graph
 from blockscale.models.forward.layers import combine, linear, normalize
@@ -14,8 +16,6 @@ from blockscale.models.forward.mixers import NO_ROTATION, Rotation, attend
 from blockscale.models.forward.network import Network
 from blockscale.models.forward.settings import Settings
 from blockscale.models.forward.weights import Weights
-from blockscale.models.mapping import AnyRule, Rule
-from blockscale.models.steps import Transpose
 
 
 class Gpt2Network(Network):

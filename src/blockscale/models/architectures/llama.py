@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from blockscale.files.lazy_array import InMemory, LazyArray
 from blockscale.models.architecture import Hyperparameters
-from blockscale.models.config import Config
+from blockscale.models.convert.config import Config
+from blockscale.models.convert.mapping import AnyRule
+from blockscale.models.convert.rope import llama3_divisors
+from blockscale.models.convert.steps import Regroup
 from blockscale.models.decoder import Block, Decoder
 from blockscale.models.forward.network import Network
-from blockscale.models.mapping import AnyRule
-from blockscale.models.rope import llama3_divisors
-from blockscale.models.steps import Regroup
 
 DEFAULTS: dict[str, dict[str, float]] = {
     "llama": {"max_position_embeddings": 2048},

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from blockscale.models.config import Config
+from blockscale.models.convert.config import Config
+from blockscale.models.convert.mapping import AnyRule
 from blockscale.models.decoder import Block, Decoder
-from blockscale.models.mapping import AnyRule
 
 
 class Qwen2(Decoder):

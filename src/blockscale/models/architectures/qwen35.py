@@ -6,7 +6,9 @@ from typing import ClassVar
 import numpy as np
 
 from blockscale.models.architecture import Hyperparameters
-from blockscale.models.config import Config
+from blockscale.models.convert.config import Config
+from blockscale.models.convert.mapping import AnyRule, Rule
+from blockscale.models.convert.steps import AddOne, DropMiddleAxis, NegatedExp, Regroup
 from blockscale.models.decoder import Block, Decoder
 from blockscale.models.forward.graph import Graph
 from blockscale.models.forward.layers import combine, linear
@@ -14,8 +16,6 @@ from blockscale.models.forward.mixers import attend, convolve, delta_rule
 from blockscale.models.forward.network import Network
 from blockscale.models.forward.settings import Settings
 from blockscale.models.forward.weights import Weights
-from blockscale.models.mapping import AnyRule, Rule
-from blockscale.models.steps import AddOne, DropMiddleAxis, NegatedExp, Regroup
 
 MTP_NORMS = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "shared_head_norm": "norm"}
 _MOST_TAPS = 16  # the kernel is unrolled over them

@@ -6,11 +6,11 @@ import numpy as np
 
 from blockscale.models.architecture import Hyperparameters
 from blockscale.models.architectures.qwen35 import Qwen35, Qwen35Network
-from blockscale.models.config import Config
+from blockscale.models.convert.config import Config
+from blockscale.models.convert.mapping import AnyRule
 from blockscale.models.decoder import Block
 from blockscale.models.forward.graph import Graph
 from blockscale.models.forward.layers import combine, gated_ffn, linear
-from blockscale.models.mapping import AnyRule
 
 
 class Qwen35MoeNetwork(Qwen35Network):

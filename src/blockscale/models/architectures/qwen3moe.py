@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from blockscale.models.architecture import Hyperparameters
 from blockscale.models.architectures.qwen3 import Qwen3
-from blockscale.models.config import Config
+from blockscale.models.convert.config import Config
+from blockscale.models.convert.mapping import AnyRule
 from blockscale.models.decoder import Block, Decoder
-from blockscale.models.mapping import AnyRule
 
 
 class Qwen3Moe(Qwen3):

@@ -1,0 +1,1 @@
+"""Fold, measure and round, a sublayer at a time."""

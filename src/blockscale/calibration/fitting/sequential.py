@@ -1,0 +1,185 @@
+"""The fitting pass: through the model one sublayer at a time, with the original and the quantized stream."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from blockscale.calibration.fitting.problems import (
+    Original,
+    Problem,
+    head_problem,
+    run_and_fold,
+    stages,
+    watched_problem,
+)
+from blockscale.calibration.fitting.solving import solve
+from blockscale.calibration.fitting.sublayer import Sublayer
+from blockscale.calibration.store import Store, StoredTensor
+from blockscale.calibration.tensors import matrices_of, read_floats
+from blockscale.evaluation.layerwise import embed_chunks, mtp_streams, run_chunks
+from blockscale.executor import Executor
+from blockscale.files.model import LazyTensor, Model
+from blockscale.formats import F32, BlockFormat, FloatFormat
+from blockscale.kernels.codec import largest_magnitude
+from blockscale.models.architecture import network_for
+from blockscale.models.forward.graph import Graph
+from blockscale.models.forward.weights import Weights
+from blockscale.planning.plan import PlannedTensor
+from blockscale.planning.tensor_scales import Scales
+from blockscale.progress import Observer
+
+_SCALE_HEADROOM = 1.5  # of an NVFP4 tensor scale: corrections and the search go past the largest weight
+
+
+@dataclass
+class Fitted:
+    tensors: dict[str, LazyTensor] = field(default_factory=dict)  # all that differ from the source
+    errors: dict[str, float] = field(default_factory=dict)  # RMS, relative to the weights
+    unreached: list[str] = field(default_factory=list)  # matrices that saw no token, and were rounded plainly
+    overflowed: list[str] = field(default_factory=list)  # tensors that had to leave tokens out
+
+
+class Fitter:
+    def __init__(
+        self,
+        model: Model,
+        planned: Mapping[str, PlannedTensor],
+        store: Store,
+        threads: int,
+        executor: Executor,
+        observer: Observer,
+    ) -> None:
+        network = network_for(model, Weights(model, threads))
+        self.network, self.weights, self.planned = network, network.weights, planned
+        self.store, self.executor, self.observer = store, executor, observer
+        self.fitted = Fitted()
+
+    def fit(self, chunks: np.ndarray) -> Fitted:
+        network = self.network
+        mtp = range(network.layers, network.layers + (network.mtp_layers if chunks.shape[1] > 1 else 0))
+        done = sum(bool(self.store.finished(f"{i}.{half}")) for i in range(mtp.stop) for half in (0, 1))
+        self.observer.started("Calibrating", done, 2 * mtp.stop + 1)
+        original = embed_chunks(network, chunks)
+        stream = original.copy()
+        for index in range(network.layers):
+            original = self._block(index, original, stream)
+        for index in mtp:
+            self._mtp_block(index, chunks, original, stream)
+        if self._is_rounded(network.head_name):
+            self._unit("head", lambda: ([[head_problem(network, stream, original)]], []))
+        rest = [name for name in self.planned if self._is_rounded(name) and name not in self.fitted.tensors]
+        self._unit("rest", lambda: ([], rest))
+        self.observer.advanced(1)
+        return self.fitted
+
+    def _block(self, index: int, original: np.ndarray, stream: np.ndarray) -> np.ndarray:
+        """Advance `stream` in place, and give the original stream after the block."""
+        around = Original(original, np.empty_like(original))
+        for half in (0, 1):
+            sublayer = Sublayer(self.network, index, half)
+
+            def pose(
+                sublayer: Sublayer = sublayer, around: Original = around
+            ) -> tuple[Iterable[list[Problem]], list[str]]:
+                changed = run_and_fold(sublayer, around, self._may_fold)
+                return stages(sublayer, stream, around), changed
+
+            resumed = self.store.finished(f"{index}.{half}")
+            if resumed:
+                run_chunks(self.network, sublayer.record, around.before, out=around.after)
+            self._unit(f"{index}.{half}", pose)
+            run_chunks(self.network, sublayer.record, stream, out=stream)
+            self.weights.unload()
+            self.observer.advanced(not resumed)
+            around = Original(around.after, around.before)
+        return around.before
+
+    def _mtp_block(self, index: int, chunks: np.ndarray, original: np.ndarray, stream: np.ndarray) -> None:
+        network, name = self.network, f"blk.{index}.nextn.eh_proj.weight"
+
+        def enter(g: Graph, embedded: np.ndarray, x: np.ndarray) -> np.ndarray:
+            return network.mtp_input(g, index, embedded, network.final_norm(g, x))
+
+        theirs, ours = mtp_streams(network, chunks, original), mtp_streams(network, chunks, stream)
+        run_chunks(network, enter, *theirs, out=theirs[0])
+        self._unit(name, lambda: ([[watched_problem(network, enter, name, *ours, aim=theirs[0])]], []))
+        run_chunks(network, enter, *ours, out=ours[0])
+        self._block(index, theirs[0], ours[0])
+
+    def _may_fold(self, names: Collection[str]) -> bool:
+        """Not if it would round the codes of a tensor that keeps its type a second time."""
+        tensors = (self.planned[name] for name in names)
+        return not any(tensor.copied and not isinstance(tensor.source, FloatFormat) for tensor in tensors)
+
+    def _is_rounded(self, name: str) -> bool:
+        return isinstance(self.planned[name].format, BlockFormat) and not self.planned[name].copied
+
+    def _unit(self, unit: str, pose: Callable[[], tuple[Iterable[list[Problem]], list[str]]]) -> None:
+        """Do a unit, or take it from the store. `pose` gives its stages, and more tensors to write."""
+        record = self.store.finished(unit)
+        if record is None:
+            record = {"errors": {}, "unreached": [], "overflowed": []}
+            problems, others = pose()
+            solve_stage = partial(self._solve, record, defaultdict(lambda: np.zeros(3)), {})
+            for stage in problems:
+                solve_stage([p for p in stage if self._is_rounded(p.name) or p.name in others], True)
+            for name in (name for name in others if name not in record["errors"]):
+                solve_stage([Problem(name, matrix) for matrix in range(self.planned[name].matrices)], False)
+            self.store.finish(
+                unit, [tensor for name in record["errors"] for tensor in self._stored(name)], record
+            )
+        for name in record["errors"]:
+            self._adopt(name)
+        self.fitted.errors |= record["errors"]
+        self.fitted.unreached += record["unreached"]
+        self.fitted.overflowed += record["overflowed"]
+
+    def _solve(
+        self, record: dict, sums: dict, divisors: dict, problems: list[Problem], measured: bool
+    ) -> None:
+        sources = self.weights.tensors
+        for problem in problems:
+            tensor = self.planned[problem.name]
+            if tensor.scale and problem.name not in divisors:
+                divisors[problem.name] = self._write_tensor_scales(sources[problem.name])
+            if measured and problem.hessian is None and self._is_rounded(problem.name):
+                record["unreached"].append(
+                    problem.name + f" (expert {problem.matrix})" * (tensor.matrices > 1)
+                )
+            if problem.hessian and problem.hessian.overflowed and problem.name not in record["overflowed"]:
+                record["overflowed"].append(problem.name)
+        formats = {problem.name: self.planned[problem.name].format for problem in problems}
+        for part in solve(problems, sources, formats, self.executor, divisors):
+            self._stored(part.name)[0].write(part.start, part.data)
+            sums[part.name] += part.error, part.energy, len(part.data)
+        for name in formats:
+            error, energy, rows = sums[name]
+            if rows == sources[name].rows:
+                record["errors"][name] = math.sqrt(error / energy) if energy else 0.0
+                self._adopt(name)
+
+    def _write_tensor_scales(self, source: LazyTensor) -> np.ndarray:
+        height = source.rows // matrices_of(source)
+        peaks = [
+            largest_magnitude(read_floats(source, row, row + height)) for row in range(0, source.rows, height)
+        ]
+        if fused := [self.weights.tensors[name] for name in self.planned[source.name].fused]:
+            peaks = [max(largest_magnitude(read_floats(member, 0, member.rows)) for member in fused)]
+        scales = Scales(source.name, np.array(peaks) * _SCALE_HEADROOM).values
+        self._stored(source.name)[1].write(0, scales)
+        return scales
+
+    def _stored(self, name: str) -> list[StoredTensor]:
+        """A tensor, and its tensor scales if it has any."""
+        tensor = self.planned[name]
+        scales = [self.store.tensor(tensor.scale, (tensor.matrices,), F32)] if tensor.scale else []
+        return [self.store.tensor(name, tensor.shape, tensor.format), *scales]
+
+    def _adopt(self, name: str) -> None:
+        for tensor in self._stored(name):
+            self.weights.replace(tensor)
+            self.fitted.tensors[tensor.name] = tensor

@@ -1,0 +1,42 @@
+"""Tensors as a run without calibration would write them."""
+
+import numpy as np
+
+from blockscale.calibration.tensors import matrices_of
+from blockscale.executor import Executor
+from blockscale.files.model import LazyTensor
+from blockscale.formats import FloatFormat, Format
+from blockscale.kernels.codec import encode_rows
+from blockscale.planning.job import Job
+from blockscale.planning.reading import read_values
+from blockscale.planning.tensor_scales import Scales
+from blockscale.progress import Observer
+from blockscale.writing.run import measure_scales
+
+
+class PlainlyRounded(LazyTensor):
+    """Encoded as it is read."""
+
+    def __init__(
+        self, source: LazyTensor, format: Format, search: bool = False, scales: Scales | None = None
+    ) -> None:
+        super().__init__(source.name, source.shape, format)
+        self._source, self._search, self._scales = source, search, scales
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Of one matrix."""
+        divisor = float(self._scales.values[start * matrices_of(self) // self.rows]) if self._scales else 1.0
+        values = read_values(self._source, start, stop)
+        data = encode_rows(values, self.format, search=self._search, divisor=divisor).data
+        return data.view(self.format.dtype) if isinstance(self.format, FloatFormat) else data
+
+
+def plainly_rounded(job: Job, executor: Executor) -> dict[str, LazyTensor]:
+    """The job's tensors as a run without calibration would write them, encoded as they are read."""
+    scales = measure_scales(job, executor, Observer())
+    rounded = {
+        t.name: PlainlyRounded(job.sources[t.name], t.format, t.search, scales.get(t.scale or ""))
+        for t in job.plan.tensors
+        if not t.copied
+    }
+    return {**job.sources, **scales, **rounded}

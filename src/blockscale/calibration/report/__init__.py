@@ -1,0 +1,1 @@
+"""A calibrated run as an HTML page."""

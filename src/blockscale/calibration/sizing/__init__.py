@@ -1,0 +1,1 @@
+"""The mix of types that meets a size target."""

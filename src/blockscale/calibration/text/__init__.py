@@ -1,0 +1,1 @@
+"""The tokens to calibrate on."""

@@ -1,0 +1,114 @@
+"""The tokens to calibrate on: from the user's file, or written by the model."""
+
+from array import array
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from blockscale.calibration.options import Options
+from blockscale.calibration.text.documents import Conversation, Passage, read_passages
+from blockscale.calibration.text.writing import write_chunks
+from blockscale.errors import BlockscaleError, Refusal
+from blockscale.files.model import Model
+from blockscale.progress import Observer
+from blockscale.tokenizer.chat_prompt import ChatTemplate
+from blockscale.tokenizer.tokenizer import Tokenizer
+
+_HELD_OUT_CHUNKS = 4
+_HELD_OUT_SHARE = 8  # a short text gives up one chunk in this many
+_SAMPLER_SHARE = 8  # at most one chunk in this many
+_SHORTEST_CHUNK = 32  # that a short text is cut into
+
+
+def calibration_chunks(
+    model: Model, options: Options, length: int, threads: int, observer: Observer, warn: Callable[[str], None]
+) -> tuple[np.ndarray, np.ndarray]:
+    """[chunks, at most `length`] token ids to fit on, and other chunks to judge on."""
+    count = -(-options.tokens // length)
+    if options.text is None:
+        chunks = write_chunks(model, count + _HELD_OUT_CHUNKS, length, options.seed, threads, observer)
+    else:
+        chunks = _read_chunks(model, options.text, count + _HELD_OUT_CHUNKS, length, warn)
+    held = min(_HELD_OUT_CHUNKS, max(len(chunks) - count, len(chunks) // _HELD_OUT_SHARE))
+    if chunks.shape[1] < length:
+        held = len(chunks) // _HELD_OUT_SHARE
+    is_held = np.isin(np.arange(len(chunks)), (2 * np.arange(held) + 1) * len(chunks) // max(2 * held, 1))
+    fitting = chunks[~is_held]
+    if fitting.size < options.tokens:
+        warn(
+            f"{options.text} gives only {fitting.size:,} of the {options.tokens:,} tokens to calibrate on"
+            f"{'' if held else ', and none to check the result on'}; a longer text gives a better model"
+        )
+    return fitting, chunks[is_held]
+
+
+def with_sampler(model: Model, chunks: np.ndarray) -> np.ndarray:
+    """A few chunks give way to a fixed sampler of code, chat, mathematics and other languages.
+
+    Fitted on one kind of text alone, a model is no better on the other kinds than with an imatrix.
+    """
+    tokenizer, length = Tokenizer(model), chunks.shape[1]
+    ids = tokenizer.encode(Path(__file__).with_name("sampler.txt").read_text("utf-8"))
+    count, mixed = min(len(ids) // length, len(chunks) // _SAMPLER_SHARE), chunks.copy()
+    for number in range(count):
+        start = number * (len(ids) // count)
+        mixed[(2 * number + 1) * len(chunks) // (2 * count) - 1] = [
+            *tokenizer.prefix,
+            *ids[start : start + length],
+        ][:length]
+    return mixed
+
+
+def _read_chunks(
+    model: Model, path: Path, count: int, length: int, warn: Callable[[str], None]
+) -> np.ndarray:
+    """At most `count`, at even distances through the file. Only those parts are tokenized."""
+    total = sum(passage.characters for passage in read_passages(path, warn))
+    encoder, ids = _Encoder(model, warn), array("i")
+    passed = 0
+    for passage in read_passages(path, lambda _: None):
+        passed += passage.characters
+        due = -(-passed * count // total) * length
+        if len(ids) < due:
+            ids.extend(encoder.encode(passage, is_first=not ids)[: count * length - len(ids)])
+        else:
+            del ids[due:]  # so that the next chunk starts after the gap
+    prefix = encoder.tokenizer.prefix
+    if len(ids) <= len(prefix):
+        raise BlockscaleError(f"{path} holds no text; give another, or leave out --calibration-text")
+    if len(ids) < min(count - _HELD_OUT_CHUNKS + 1, _HELD_OUT_SHARE) * length:
+        length = min(length, len(ids), max(len(ids) // _HELD_OUT_SHARE, _SHORTEST_CHUNK))
+    chunks = np.array(ids[: len(ids) // length * length], np.int64).reshape(-1, length)
+    chunks[:, : len(prefix)] = prefix
+    return chunks
+
+
+class _Encoder:
+    def __init__(self, model: Model, warn: Callable[[str], None]) -> None:
+        self.tokenizer = Tokenizer(model)
+        self._metadata, self._warn, self._warned = model.metadata, warn, False
+
+    def encode(self, passage: Passage, is_first: bool) -> list[int]:
+        tokenizer, content = self.tokenizer, passage.content
+        if not isinstance(content, str):
+            ids = self._conversation(content)
+        elif passage.starts_document:
+            ids = tokenizer.prefix + tokenizer.encode(content)
+        else:
+            ids = tokenizer.encode(content.removeprefix(" ") if tokenizer.space_prefix else content)
+        ends_previous = passage.starts_document and not is_first and tokenizer.eos is not None
+        return [tokenizer.eos or 0] * ends_previous + ids
+
+    def _conversation(self, turns: Conversation) -> list[int]:
+        """A last reply follows the template's prompt for it, as it does when the model writes it."""
+        tokenizer = self.tokenizer
+        has_reply = len(turns) > 1 and turns[-1]["role"] == "assistant"
+        try:
+            prompt = ChatTemplate(self._metadata, tokenizer).encode(turns[:-1] if has_reply else turns)
+        except Refusal as error:
+            if not self._warned:
+                self._warn(f"{error.cause}; such conversations are read as plain text")
+            self._warned = True
+            return tokenizer.prefix + tokenizer.encode("\n\n".join(turn["content"] for turn in turns))
+        return prompt + (tokenizer.encode(turns[-1]["content"]) if has_reply else [])

@@ -1,0 +1,99 @@
+"""Calibration text that the model writes itself, from a plainly quantized copy in memory."""
+
+from collections import Counter, deque
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from blockscale.calibration.plain import PlainlyRounded
+from blockscale.calibration.text.prompts import openings
+from blockscale.errors import BlockscaleError
+from blockscale.files.model import LazyTensor, Model
+from blockscale.formats import Q4_0, Q8_0
+from blockscale.models.forward.network import EMBEDDING
+from blockscale.planning.roles import is_eligible
+from blockscale.progress import Observer
+from blockscale.runtime.engine import Engine
+from blockscale.runtime.sampling import Sampling
+from blockscale.tokenizer.chat_prompt import ChatTemplate
+from blockscale.tokenizer.tokenizer import Tokenizer
+
+_SMALL_MODEL = 1.5e9  # weights; below this, four bits would spoil the text
+_LARGEST_BATCH = 36
+# The model's own distribution is the closest to real text that it has: any truncation narrows the vocabulary.
+_SAMPLING = Sampling(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0)
+_LOOP_TOKENS, _LOOP_REPEATS = 8, 3
+
+
+def write_chunks(
+    model: Model, count: int, length: int, seed: int, threads: int, observer: Observer
+) -> np.ndarray:
+    """[count, length] of token ids."""
+    tokenizer = Tokenizer(model)
+    batches = np.array_split(np.arange(count), -(-count // _LARGEST_BATCH))
+    observer.started("Writing text", 0, count * length)
+    engine = Engine(_plain_copy(model), threads)
+    for_prompts, *randoms = np.random.default_rng(seed).spawn(count + 1)
+    prompts = _prompts(model, tokenizer, for_prompts)
+    chunks = np.empty((count, length), np.int64)
+    for rows in batches:
+        session = engine.session(length, len(rows))
+        writers = [_Writer(tokenizer, prompts, randoms[row]) for row in rows]
+        chunks[rows, 0] = [writer.forced.popleft() for writer in writers]
+        for position in range(1, length):
+            logits = engine.logits(session.step(chunks[rows, position - 1]))
+            chunks[rows, position] = [writer.next(own) for writer, own in zip(writers, logits, strict=True)]
+            observer.advanced(len(rows))
+        observer.advanced(len(rows))
+    return chunks
+
+
+class _Writer:
+    """One sequence. A new prompt follows when the model ends its text, or falls into a loop."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, prompts: Iterator[list[int]], random: np.random.Generator
+    ) -> None:
+        self.forced = deque(next(prompts))
+        self._tokenizer, self._prompts, self._random = tokenizer, prompts, random
+        self._latest: deque[int] = deque(maxlen=_LOOP_TOKENS)
+        self._seen: Counter[tuple[int, ...]] = Counter()
+
+    def next(self, logits: np.ndarray) -> int:
+        if self.forced:
+            return self.forced.popleft()
+        if not np.isfinite(logits.max()):  # the fitting pass reports an overflow, and leaves its tokens out
+            logits = np.zeros_like(logits)
+        token = _SAMPLING.choose(logits, self._random)
+        self._latest.append(token)
+        self._seen[phrase := tuple(self._latest)] += 1
+        if token in self._tokenizer.stop_tokens:
+            self.forced.extend(next(self._prompts))
+        elif self._seen[phrase] >= _LOOP_REPEATS:
+            self.forced.extend(self._tokenizer.encode("\n\n") + next(self._prompts))
+        return token
+
+
+def _prompts(model: Model, tokenizer: Tokenizer, random: np.random.Generator) -> Iterator[list[int]]:
+    for text, is_request in openings(random):
+        tokens = tokenizer.prefix + tokenizer.encode(f"Question: {text}\nAnswer:" if is_request else text)
+        if is_request:
+            with suppress(BlockscaleError):  # a base model has no template
+                tokens = ChatTemplate(model.metadata, tokenizer).encode([{"role": "user", "content": text}])
+        yield tokens
+
+
+def _plain_copy(model: Model) -> Model:
+    is_small = sum(tensor.rows * tensor.columns for tensor in model.tensors) < _SMALL_MODEL
+    architecture = model.metadata["general.architecture"].value
+
+    def rounded(tensor: LazyTensor) -> LazyTensor:
+        fmt = Q8_0 if is_small or tensor.name == EMBEDDING else Q4_0
+        shrinks = tensor.columns % fmt.block_size == 0 and tensor.nbytes > tensor.rows * fmt.row_bytes(
+            tensor.columns
+        )
+        return PlainlyRounded(tensor, fmt) if shrinks and is_eligible(tensor, architecture) else tensor
+
+    return replace(model, tensors=[rounded(tensor) for tensor in model.tensors])

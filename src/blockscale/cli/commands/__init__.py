@@ -1,0 +1,1 @@
+"""A module per command, imported when it is called."""

@@ -1,0 +1,82 @@
+"""`blockscale eval`."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import click
+
+from blockscale.cli.runtime_options import PATH, chunk_options, loading_options
+from blockscale.cli.text import counted, format_size, say, say_json, say_table
+from blockscale.errors import BlockscaleError
+
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_TAIL = {"median": "kld_median", "90%": "kld_p90", "99%": "kld_p99", "99.9%": "kld_p999"}
+
+
+@click.command()
+@click.argument("sources", metavar="MODEL...", nargs=-1, required=True)
+@click.option("--text", type=PATH, metavar="FILE", required=True, help="The text to predict.")
+@click.option("--base", metavar="MODEL", help="Also measure the KL divergence from this model.")
+@chunk_options(smallest=3)
+@click.option("--plot", type=PATH, metavar="FILE", help="Draw quality against size, as .png, .svg or .pdf.")
+@click.option("--force", is_flag=True, help="Replace the plot if it exists.")
+@click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each model.")
+@loading_options
+def command(plot: Path | None, force: bool, as_json: bool, **options: Any) -> None:
+    """Measure each MODEL's perplexity as llama.cpp does, and its distance from a base model.
+
+    A model is a GGUF, a checkpoint folder or a hub id.
+    """
+    from blockscale.cli.status import shown_status
+    from blockscale.files.staging.whole_output import write_whole
+    from blockscale.jobs.compare import compare_models
+
+    if plot:
+        _check_plot(plot, force, [options["text"], *options["sources"], options["base"]])
+    with shown_status() as status:
+        rows, base = compare_models(**options, reporter=status)
+    if as_json:
+        for row in rows:
+            say_json(row)
+    else:
+        _show_table(rows, base)
+    if plot:
+        from blockscale.cli.quality_plot import draw
+
+        write_whole(plot, draw(rows, plot.suffix[1:].lower()), force=force)
+
+
+def _check_plot(plot: Path, force: bool, inputs: list[str | None]) -> None:
+    from blockscale.files.staging.destination import check_destination
+
+    if plot.suffix.lower() not in _PLOT_SUFFIXES:
+        raise BlockscaleError(f"cannot draw {plot}: end its name with one of {', '.join(_PLOT_SUFFIXES)}")
+    if not find_spec("matplotlib"):
+        raise BlockscaleError("--plot needs matplotlib; run `pip install matplotlib`")
+    check_destination(plot, force=force, inputs=[Path(name) for name in inputs if name])
+
+
+def _show_table(rows: list[dict[str, Any]], base: dict[str, Any] | None) -> None:
+    header = ["model", "tensors", "bits", "perplexity", *(["mean KLD", *_TAIL, "same top"] if base else [])]
+    table = [header]
+    if base:
+        table.append([f"{base['model']} (base)", *_own_cells(base)] + [""] * (len(header) - 4))
+    for row in rows:
+        table.append([row["model"], *_own_cells(row), *(_distance_cells(row) if base else [])])
+    say_table(table, right=range(1, len(header)), indent=0)
+    tokens, chunks, context = (rows[0][key] for key in ("tokens", "chunks", "context"))
+    say(f"{counted(tokens, 'token')} scored, in {counted(chunks, 'chunk')} of {context:,}")
+
+
+def _own_cells(row: dict[str, Any]) -> list[str]:
+    return [
+        format_size(row["size"]),
+        f"{row['bits_per_weight']:.2f}",
+        f"{row['ppl']:.3f} ± {row['ppl_error']:.3f}",
+    ]
+
+
+def _distance_cells(row: dict[str, Any]) -> list[str]:
+    tail = (f"{row[key]:.4f}" for key in _TAIL.values())
+    return [f"{row['kld']:.5f} ± {row['kld_error']:.5f}", *tail, f"{row['same_top']:.1%}"]

@@ -1,0 +1,44 @@
+"""`blockscale export`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from blockscale.cli.text import format_size, say
+
+_PATH = click.Path(path_type=Path, readable=False)
+
+
+@click.command()
+@click.argument("source", metavar="FILE", type=_PATH)
+@click.option("-o", "--output", metavar="OUT", type=_PATH, required=True, help="The file to write.")
+@click.option(
+    "--to",
+    type=click.Choice(["stock", "rocmfpx", "turboquant"]),
+    default="stock",
+    show_default=True,
+    help="Stock llama.cpp's types, or the same types under that fork's ids.",
+)
+@click.option("--threads", type=int, metavar="N", help="[default: every available core]")
+@click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+@click.option("--force", is_flag=True, help="Replace the output if it exists.")
+def command(as_json: bool, **options: Any) -> None:
+    """Rewrite the GGUF FILE for stock llama.cpp or for another fork, with no change to any weight.
+
+    For stock llama.cpp, each ROCm tensor goes to the smallest type that holds its values exactly.
+    """
+    from blockscale.cli.progress import shown_progress
+    from blockscale.cli.summary import show_result
+    from blockscale.jobs.export import export_model
+
+    with shown_progress() as observer:
+        result = export_model(**options, observer=observer)
+    show_result(result, observer.warnings_shown, as_json)
+    if not as_json:
+        growth = result.size / result.source_size - 1
+        cost = f"{abs(growth):.1%} {'larger' if growth > 0 else 'smaller'} than"
+        say(
+            f"No weight has changed. The file is {cost if round(growth, 3) else 'as large as'} its source "
+            f"({format_size(result.source_size)}, {result.source_bits_per_weight:.2f} bits per weight)."
+        )

@@ -1,0 +1,1 @@
+"""GGUF files: headers, values, shards and the forks' numberings."""

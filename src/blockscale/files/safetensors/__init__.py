@@ -1,0 +1,1 @@
+"""Hugging Face checkpoints: their folders, and the safetensors files in them."""

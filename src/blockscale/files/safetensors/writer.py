@@ -1,0 +1,95 @@
+"""Lay a checkpoint's safetensors files out before any is written, so that slabs can land in any order."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from blockscale.files.safetensors.checkpoint import INDEX
+from blockscale.files.safetensors.reader import DTYPES
+
+_METADATA = {"__metadata__": {"format": "pt"}}
+_ALIGNMENT = 8
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    dtype: str  # a key of DTYPES
+    shape: tuple[int, ...]
+
+    @property
+    def itemsize(self) -> int:
+        return DTYPES[self.dtype].itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+    def described_at(self, begin: int) -> dict[str, Any]:
+        offsets = [begin, begin + self.nbytes]
+        return {self.name: {"dtype": self.dtype, "shape": self.shape, "data_offsets": offsets}}
+
+
+class File(NamedTuple):
+    name: str
+    header: bytes  # all of a file that holds no tensor
+    size: int
+
+    @classmethod
+    def holding(cls, name: str, content: bytes) -> "File":
+        return cls(name, content, len(content))
+
+
+class Place(NamedTuple):
+    file: int
+    offset: int
+
+
+def json_file(name: str, content: dict[str, Any]) -> File:
+    return File.holding(name, json.dumps(content, indent=2).encode() + b"\n")
+
+
+def lay_out(groups: Sequence[Sequence[Entry]], limit: int) -> tuple[list[File], dict[str, Place]]:
+    """Files of at most `limit` bytes, and an index if there are several. A group is never split."""
+    shards, files = _split(groups, limit), []
+    places: dict[str, Place] = {}
+    for index, entries in enumerate(shards):
+        table, begins, end = dict(_METADATA), {}, 0
+        # The format allows no gaps, so only this order aligns every tensor.
+        for entry in sorted(entries, key=lambda entry: -entry.itemsize):
+            table |= entry.described_at(end)
+            begins[entry.name], end = end, end + entry.nbytes
+        header = _header(table)
+        places |= {name: Place(index, len(header) + begin) for name, begin in begins.items()}
+        number = f"-{index + 1:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
+        files.append(File(f"model{number}.safetensors", header, len(header) + end))
+    if len(shards) > 1:
+        total = sum(entry.nbytes for group in groups for entry in group)
+        weight_map = {name: files[place.file].name for name, place in sorted(places.items())}
+        files.append(json_file(INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map}))
+    return files, places
+
+
+def _split(groups: Sequence[Sequence[Entry]], limit: int) -> list[list[Entry]]:
+    shards: list[list[Entry]] = []
+    room = 0
+    for group in groups:
+        needed = sum(entry.nbytes + len(_compact(entry.described_at(limit))) for entry in group)
+        if needed > room:
+            shards.append([])
+            room = limit - len(_header(_METADATA)) - _ALIGNMENT
+        shards[-1] += group
+        room -= needed
+    return shards
+
+
+def _header(table: dict[str, Any]) -> bytes:
+    text = _compact(table)
+    text += b" " * (-len(text) % _ALIGNMENT)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _compact(table: dict[str, Any]) -> bytes:
+    return json.dumps(table, separators=(",", ":")).encode()

@@ -1,0 +1,1 @@
+"""What the commands do: one request in, one result out."""

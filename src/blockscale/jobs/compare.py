@@ -1,0 +1,99 @@
+"""Models evaluated on one text file, as rows of figures."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from blockscale.errors import BlockscaleError
+from blockscale.evaluation.chunks import read_chunks
+from blockscale.evaluation.scores import Score, evaluate
+from blockscale.files.model import Model
+from blockscale.models.source import open_model
+from blockscale.runtime.engine import Engine
+from blockscale.runtime.reporter import Reporter
+from blockscale.tokenizer.tokenizer import Tokenizer
+
+Row = dict[str, Any]
+
+PERCENTILES = {"kld_median": 50, "kld_p90": 90, "kld_p95": 95, "kld_p99": 99, "kld_p999": 99.9}
+
+
+def compare_models(
+    sources: Sequence[str],
+    text: Path,
+    *,
+    base: str | None,
+    context: int,
+    chunks: int | None,
+    revision: str | None,
+    threads: int | None,
+    reporter: Reporter,
+) -> tuple[list[Row], Row | None]:
+    """A row for each source, and the base's. The text is checked before any weights are read."""
+    models = _opened([*filter(None, [base]), *sources], revision)
+    for source, model in models.items():
+        for note in model.notes:
+            reporter.warn(f"{source}: {note}")
+    tokens = _shared_chunks(models, text, context, chunks, reporter.warn)
+    engines = {source: Engine(model, threads, reporter.stage("loading")) for source, model in models.items()}
+    for source, engine in engines.items():
+        if context > engine.context_length and not engine.max_context:
+            reporter.warn(f"{source} was trained on {engine.context_length:,} tokens, fewer than a chunk")
+    scores, base_score = evaluate(
+        [engines[source] for source in sources],
+        tokens,
+        engines[base] if base else None,
+        reporter.stage("evaluating"),
+    )
+    shared: Row = {"context": context, "chunks": len(tokens)}
+    if base_score:
+        shared |= {"base": base, "base_ppl": base_score.perplexity}
+    rows = [
+        _row(source, models[source], score) | shared for source, score in zip(sources, scores, strict=True)
+    ]
+    return rows, _row(base, models[base], base_score) if base and base_score else None
+
+
+def _opened(sources: list[str], revision: str | None) -> dict[str, Model]:
+    """The revision is for the hub models among them. If there are none, it is refused."""
+    remote = {source for source in sources if not os.path.exists(os.path.expanduser(source))}  # noqa: PTH110, PTH111
+    return {
+        source: open_model(source, revision if source in remote or not remote else None)
+        for source in dict.fromkeys(sources)
+    }
+
+
+def _shared_chunks(
+    models: dict[str, Model], text: Path, size: int, count: int | None, warn: Callable[[str], None]
+) -> np.ndarray:
+    (first, model), *others = models.items()
+    tokens = read_chunks(Tokenizer(model), text, size, count, warn)
+    for source, other in others:
+        if not np.array_equal(tokens, read_chunks(Tokenizer(other), text, size, count, lambda _: None)):
+            raise BlockscaleError(
+                f"{source} and {first} tokenize the text differently, so their figures cannot be compared; "
+                "evaluate them separately"
+            )
+    return tokens
+
+
+def _row(source: str, model: Model, score: Score) -> Row:
+    size = sum(tensor.nbytes for tensor in model.tensors)
+    row = {
+        "model": source,
+        "size": size,
+        "bits_per_weight": 8 * size / sum(math.prod(tensor.shape) for tensor in model.tensors),
+        "tokens": score.nll.count,
+        "ppl": score.perplexity,
+        "ppl_error": score.perplexity * score.nll.error,
+    }
+    if score.kld.count:
+        row |= {"kld": score.kld.value, "kld_error": score.kld.error}
+        row |= {key: score.kld_distribution.percentile(percent) for key, percent in PERCENTILES.items()}
+        row |= {"kld_max": score.kld_distribution.largest}
+        row |= {"same_top": score.same_top.value, "same_top_error": score.same_top.error}
+    return row

@@ -1,0 +1,66 @@
+"""The job that llama.cpp's llama-quantize does: a GGUF in, with its options and its metadata order."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from blockscale.files.gguf.reader import read_gguf
+from blockscale.files.model import Value
+from blockscale.files.staging.destination import check_destination
+from blockscale.planning.importance import Importance, load_importance
+from blockscale.planning.job import Destination, quantizing_job
+from blockscale.planning.layers import prune, renumbered
+from blockscale.planning.recipe import Recipe
+from blockscale.planning.result import Result
+from blockscale.planning.routing import Traits
+from blockscale.progress import Observer
+from blockscale.writing.run import local_executor, run_job
+
+
+@dataclass(frozen=True)
+class Request:
+    source: Path
+    destination: Destination
+    recipe: Recipe
+    imatrix: str | None = None
+    include_weights: Sequence[str] = ()
+    exclude_weights: Sequence[str] = ()
+    prune_layers: Collection[int] = ()
+    metadata_overrides: Sequence[tuple[str, Value]] = ()
+    threads: int | None = None
+    dry_run: bool = False
+
+
+def llama_quantize(request: Request, observer: Observer | None = None) -> Result:
+    executor = local_executor(request.threads)
+    if not request.dry_run:
+        check_destination(request.destination.path, force=True)
+    importance = None
+    if request.imatrix is not None:
+        importance = load_importance(request.imatrix, request.include_weights, request.exclude_weights)
+
+    whole = read_gguf(request.source)
+    traits = Traits.of(whole)  # the presets go on counting the layers that are pruned
+    pruned = request.prune_layers
+    model = prune(whole, pruned) if pruned else whole
+    count_key = f"{traits.architecture}.block_count"
+    job = quantizing_job(
+        model,
+        request.recipe,
+        request.destination,
+        importance and _after_pruning(importance, pruned),
+        traits=traits,
+        first_edits=request.metadata_overrides,
+        last_edits=[(count_key, model.metadata[count_key])] if pruned else [],
+    )
+    return run_job(job, executor, force=True, dry_run=request.dry_run, observer=observer)
+
+
+def _after_pruning(importance: Importance, pruned: Collection[int]) -> Importance:
+    return replace(
+        importance,
+        entries={
+            new: values for old, values in importance.entries.items() if (new := renumbered(old, pruned))
+        },
+        set_aside=frozenset(new for old in importance.set_aside if (new := renumbered(old, pruned))),
+    )

@@ -1,0 +1,1 @@
+"""Quantizing into a Hugging Face folder."""

@@ -1,0 +1,151 @@
+"""A Hugging Face checkpoint as a GGUF model. No weight is read until its rows are asked for."""
+
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+
+from blockscale.errors import BlockscaleError
+from blockscale.files.lazy_array import LazyArray, Window
+from blockscale.files.model import LazyTensor, Metadata, Model, Value, ValueType
+from blockscale.files.safetensors.checkpoint import list_folder, open_checkpoint, require_checkpoint
+from blockscale.files.safetensors.quantized import dequantize, refuse_foreign_method
+from blockscale.formats import F32, FLOAT_FORMATS
+from blockscale.models.architecture import Architecture, architecture_for
+from blockscale.models.convert.config import Config
+from blockscale.models.convert.leftovers import account_for_leftovers
+from blockscale.models.convert.mapping import Weights
+from blockscale.models.source import MTP_MODES
+from blockscale.tokenizer.convert import convert_tokenizer
+
+# Matrices that llama.cpp wants in F32, as it does every vector.
+KEPT_IN_F32 = re.compile(r"(ffn_gate_inp|ffn_gate_inp_shexp|position_embd|ssm_conv1d)\.weight$")
+VALUE_TYPES = {int: ValueType.UINT32, float: ValueType.FLOAT32, str: ValueType.STRING}
+
+
+class ConvertedTensor(LazyTensor):
+    """Its format is the one that stores the values without loss."""
+
+    def __init__(self, name: str, array: LazyArray) -> None:
+        own = next((fmt for fmt in FLOAT_FORMATS if fmt.dtype == array.dtype), F32)
+        fmt = F32 if len(array.shape) < 2 or KEPT_IN_F32.search(name) else own
+        super().__init__(name, array.shape, fmt)
+        self.array = array
+        self.dtype = fmt.dtype
+        self.quantized_as = array.quantized_as
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self.array.read(start, stop).astype(self.dtype, copy=False)
+
+
+def check_config(folder: Path) -> None:
+    """Refuse what config.json alone rules out, which saves downloading the weights."""
+    config = Config.read(folder)
+    refuse_foreign_method(str(folder), config.section("quantization_config").values)
+    architecture_for(config)(config).hyperparameters()
+
+
+def convert_checkpoint(
+    folder: Path, *, name: str | None = None, mtp: str = "keep", tokenizer_pre: str | None = None
+) -> Model:
+    """`mtp` keeps the multi-token prediction head, drops it, or gives only the head, as a draft model."""
+    if mtp not in MTP_MODES:
+        raise BlockscaleError(f"mtp is {mtp!r}; choose one of {', '.join(MTP_MODES)}")
+    source = str(folder)
+    require_checkpoint(source, list_folder(folder))
+    check_config(folder)
+    config = Config.read(folder)
+    checkpoint = open_checkpoint(folder)
+    stored, scale_notes = dequantize(source, checkpoint.arrays, config.section("quantization_config").values)
+    weights = Weights(source, stored)
+
+    kind = architecture_for(config)
+    mtp_layers, mtp_notes = _count_mtp_layers(config, weights, mtp) if kind.supports_mtp else (0, [])
+    if mtp == "only" and not mtp_layers:
+        raise BlockscaleError(f"{source} has no MTP head that can be converted; leave out --mtp only")
+    architecture = kind(config, mtp_layers)
+    arrays = _apply_rules(architecture, weights, first_block=architecture.layers if mtp == "only" else 0)
+    notes = [*checkpoint.notes, *scale_notes, *mtp_notes, *architecture.notes]
+    notes += account_for_leftovers(weights, has_mtp=mtp_layers > 0, has_blocks=mtp != "only")
+
+    size = None if kind.may_omit_vocab_size and "vocab_size" not in config else architecture.vocab_size
+    tokenizer, tokenizer_notes = convert_tokenizer(
+        folder, config.values, size=size, pre=tokenizer_pre, space_prefix=kind.space_prefix
+    )
+    notes += tokenizer_notes + _cut_embeddings(source, arrays, len(tokenizer["tokenizer.ggml.tokens"].value))
+
+    name = name or _model_name(folder)
+    tensors: list[LazyTensor] = [ConvertedTensor(*entry) for entry in arrays.items()]
+    return Model(name, _metadata(name, architecture, tensors) | tokenizer, tensors, checkpoint.files, notes)
+
+
+def _count_mtp_layers(config: Config, weights: Weights, mode: str) -> tuple[int, list[str]]:
+    """The tensors decide, since fine-tuning tools drop the head and leave its entry in the config."""
+    if mode == "drop":
+        return 0, []
+    count = len({name.split(".")[2] for name in weights.stored_names if name.startswith("mtp.layers.")})
+    declared = config.get("mtp_num_hidden_layers", 0)
+    if declared == count:
+        return count, []
+    outcome = (
+        f"converted the {count} in the weights" if count else "the weights have none, so there is no MTP head"
+    )
+    return count, [f"config.json declares {declared} MTP layers; {outcome}"]
+
+
+def _apply_rules(architecture: Architecture, weights: Weights, first_block: int) -> dict[str, LazyArray]:
+    """In the checkpoint's order, as llama.cpp's converter has them."""
+    place_of = {name: place for place, name in enumerate(weights.arrays)}
+    placed = []
+    for rule in architecture.rules(first_block):
+        if (array := rule.to_gguf(weights)) is not None:
+            placed.append((place_of[weights.taken[-1]], rule.name, array))
+    placed.sort(key=lambda entry: entry[0])
+    return architecture.computed_tensors() | {name: array for _, name, array in placed}
+
+
+def _cut_embeddings(source: str, arrays: dict[str, LazyArray], tokens: int) -> list[str]:
+    """llama.cpp wants exactly a row for each token."""
+    rows = arrays["token_embd.weight"].rows
+    if rows < tokens:
+        raise BlockscaleError(
+            f"{source}: {tokens} tokens have only {rows} embeddings; use the model's own tokenizer"
+        )
+    if rows == tokens:
+        return []
+    for name in arrays.keys() & {"token_embd.weight", "output.weight"}:
+        arrays[name] = Window(arrays[name], (tokens, arrays[name].columns))
+    return [f"cut the embedding from {rows} rows to the tokenizer's {tokens}"]
+
+
+def _model_name(folder: Path) -> str:
+    folder = folder.resolve()
+    if folder.parent.name == "snapshots":  # the hub's cache: models--ORG--NAME/snapshots/COMMIT
+        return folder.parents[1].name.rpartition("--")[2]
+    return folder.name
+
+
+def _metadata(name: str, architecture: Architecture, tensors: list[LazyTensor]) -> Metadata:
+    entries = {
+        "general.architecture": architecture.name,
+        "general.type": "model",
+        "general.name": name.encode(errors="replace").decode(),  # a folder's name need not be UTF-8
+        "general.size_label": _size_label(tensors),
+        **{f"{architecture.name}.{key}": value for key, value in architecture.hyperparameters().items()},
+    }
+    return {
+        key: Value(ValueType.ARRAY, value, ValueType.INT32)
+        if isinstance(value, list)
+        else Value(VALUE_TYPES[type(value)], value)
+        for key, value in entries.items()
+    }
+
+
+def _size_label(tensors: list[LazyTensor]) -> str:
+    """135M; or 8x7.2B, which counts the shared weights and one expert's."""
+    experts = max((tensor.shape[0] for tensor in tensors if len(tensor.shape) == 3), default=0)
+    count = sum(math.prod(tensor.shape[-2:]) for tensor in tensors)
+    unit, suffix = next(((u, s) for u, s in ((1e12, "T"), (1e9, "B"), (1e6, "M")) if count > u), (1e3, "K"))
+    decimals = int(round(count / unit) < 10)
+    return f"{f'{experts}x' if experts else ''}{count / unit:.{decimals}f}{suffix}"

@@ -1,1 +1,0 @@
-"""Decide a quantization, then carry it out."""

@@ -1,1 +1,0 @@
-"""Quantizing into a Hugging Face folder, in the layouts of compressed-tensors."""

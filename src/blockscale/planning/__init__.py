@@ -1,0 +1,1 @@
+"""From a request and a source to a plan, which is complete before anything is written."""

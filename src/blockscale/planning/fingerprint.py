@@ -1,0 +1,34 @@
+"""What must be unchanged for a run to resume from another's work."""
+
+import functools
+import hashlib
+from pathlib import Path
+
+import blockscale
+from blockscale.planning.job import Job
+
+
+@functools.cache
+def code_digest() -> bytes:
+    """An install from git changes its code without changing its version."""
+    digest = hashlib.sha256()
+    for module in sorted(Path(blockscale.__file__).parent.rglob("*.py")):
+        digest.update(module.read_bytes())
+    return digest.digest()
+
+
+def fingerprint(job: Job) -> bytes:
+    digest = hashlib.sha256(code_digest())
+    # Hashing the inputs would take as long as the job. No write to a file leaves its ctime as it was.
+    for path in job.inputs:
+        status = path.stat()
+        digest.update(repr((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+    for shard in job.plan.shards:
+        digest.update(shard.header)
+    for tensor in job.plan.tensors:
+        origin = getattr(job.sources.get(tensor.name), "offset", None)  # pruning renames a GGUF's tensors
+        digest.update(repr((tensor.source.name, origin, tensor.search, tensor.scale)).encode())
+    for name, vectors in job.importance.items():
+        digest.update(ascii(name).encode())
+        digest.update(vectors.tobytes())
+    return digest.digest()

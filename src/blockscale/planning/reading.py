@@ -1,0 +1,48 @@
+"""A source's rows, read with a check for damage."""
+
+import math
+
+import numpy as np
+
+from blockscale.errors import BlockscaleError
+from blockscale.files.model import LazyTensor
+from blockscale.formats import BlockFormat, FloatFormat
+from blockscale.kernels.codec import as_float32, decode_rows, largest_magnitude
+from blockscale.planning.inspect import fault_cause, invalid_rows
+
+
+def read_values(source: LazyTensor, start: int, stop: int) -> np.ndarray:
+    """Rows as `encode_rows` takes them, which may yet hold a NaN or Inf."""
+    data = source.read_for_kernels(start, stop)
+    if isinstance(source.format, FloatFormat):
+        return data
+    if isinstance(source.format, BlockFormat):  # in the other types, a bad scale decodes as NaN or Inf
+        _check_blocks(source, data, start)
+    return decode_rows(data, source.format)
+
+
+def finite_peak(source: LazyTensor, values: np.ndarray, start: int) -> float:
+    """The largest magnitude. A NaN or Inf is an error."""
+    peak = largest_magnitude(values)
+    if not math.isfinite(peak):
+        row = start + int(np.isfinite(as_float32(values)).all(axis=1).argmin())
+        raise _damaged(source, f"a NaN or Inf in row {row}")
+    return peak
+
+
+def read_verbatim(source: LazyTensor, start: int, stop: int) -> np.ndarray:
+    data = source.read_for_kernels(start, stop)
+    if isinstance(source.format, FloatFormat):
+        finite_peak(source, data, start)
+    else:
+        _check_blocks(source, data, start)
+    return data
+
+
+def _check_blocks(source: LazyTensor, data: np.ndarray, start: int) -> None:
+    if len(rows := invalid_rows(data, source.format)):
+        raise _damaged(source, f"{fault_cause(source.format)} in row {start + rows[0]}")
+
+
+def _damaged(source: LazyTensor, flaw: str) -> BlockscaleError:
+    return BlockscaleError(f"{source.name} has {flaw}; the source is damaged, so download or save it again")

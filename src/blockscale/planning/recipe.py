@@ -1,0 +1,98 @@
+"""What the user asked for, checked before any model is opened."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from pathlib import Path
+
+from blockscale.errors import BlockscaleError
+from blockscale.formats import Format, format_named
+from blockscale.planning.presets import Preset
+
+_LARGEST_OVERRIDE_FILE = 16 << 20
+# C++ regular expressions have these, so scripts for llama-quantize may. Python would misread them.
+_POSIX_CLASSES = {"[:digit:]": "0-9", "[:alpha:]": "a-z", "[:lower:]": "a-z", "[:alnum:]": "a-z0-9"}
+
+
+@dataclass(frozen=True)
+class Override:
+    """`--tensor-type REGEX=TYPE`."""
+
+    pattern: re.Pattern[str]
+    format: Format
+
+    @property
+    def flag(self) -> str:
+        return f"--tensor-type {self.pattern.pattern}={self.format.name}"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything that decides a tensor's type and encoder, the model and imatrix aside."""
+
+    preset: Preset
+    pure: bool = False
+    overrides: tuple[Override, ...] = ()
+    token_embedding_type: Format | None = None
+    output_tensor_type: Format | None = None
+    leave_output_tensor: bool = False
+    allow_requantize: bool = False
+    # Keep to llama-quantize's encoders, and allow the requantizing that it allows unasked.
+    as_llama_quantize: bool = False
+    mix: Mapping[str, Format] = field(default_factory=dict)  # what a size target chose in the preset's place
+
+    @property
+    def search(self) -> bool:
+        return self.preset.search and not self.as_llama_quantize
+
+
+def optional_format(name: str | None) -> Format | None:
+    return None if name is None else format_named(name)
+
+
+def parse_override(text: str) -> Override:
+    pattern, _, type_name = text.rpartition("=")
+    if not pattern or not type_name:
+        raise BlockscaleError(f"the tensor type {text!r} is not REGEX=TYPE; an example is ffn_down=q8_0")
+    for posix, members in _POSIX_CLASSES.items():
+        pattern = pattern.replace(posix, members)
+    try:
+        return Override(re.compile(pattern, re.IGNORECASE), format_named(type_name))
+    except (re.error, OverflowError, RecursionError) as error:
+        raise BlockscaleError(f"the tensor type {text!r} has a bad regular expression: {error}") from None
+
+
+def parse_overrides(items: str | Iterable[str] | Mapping[str, str]) -> tuple[Override, ...]:
+    if isinstance(items, Mapping):
+        items = [f"{pattern}={type_name}" for pattern, type_name in items.items()]
+    return tuple(map(parse_override, [items] if isinstance(items, str) else items))
+
+
+def read_overrides(path: str | Path) -> tuple[Override, ...]:
+    """A `--tensor-type-file`: REGEX=TYPE items between white space."""
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(_LARGEST_OVERRIDE_FILE + 1)
+        if len(data) > _LARGEST_OVERRIDE_FILE:
+            raise BlockscaleError("it is over 16 MiB, too large for a list of REGEX=TYPE items")
+        # Windows PowerShell redirects output as UTF-16.
+        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        return parse_overrides(data.decode(encoding).split())
+    except OSError as error:
+        raise BlockscaleError(f"cannot read the tensor type file {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise BlockscaleError(f"{path} is not text; a tensor type file lists REGEX=TYPE items") from None
+    except BlockscaleError as error:
+        raise BlockscaleError(f"{path}: {error}") from None
+
+
+def parse_size(size: str | int) -> int:
+    """Bytes, from a count or from text such as 45GB (powers of 1000) or 1.5GiB (powers of 1024)."""
+    match = re.fullmatch(r"\s*([0-9]{1,20}(?:\.[0-9]+)?)\s*(?:([KMGT])(I)?)?B?\s*", str(size).upper())
+    if match:
+        number, prefix, binary = match.groups()
+        power = "KMGT".index(prefix) + 1 if prefix else 0
+        if count := int(Decimal(number) * (1024 if binary else 1000) ** power):
+            return count
+    raise BlockscaleError(f"{size!r} is not a size; write a positive one such as 45GB or 500MiB")

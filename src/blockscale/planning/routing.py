@@ -1,0 +1,166 @@
+"""Choose each tensor's type: overrides first, then the preset, then a fallback if its rows do not fit."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from blockscale.errors import BlockscaleError
+from blockscale.files.model import LazyTensor, Model
+from blockscale.formats import (
+    F16,
+    NVFP4,
+    Q3_0_ROCMFPX,
+    Q4_0,
+    Q4_0_ROCMFP4,
+    Q4_0_ROCMFP4_FAST,
+    Q4_K,
+    Q5_0,
+    Q5_1,
+    Q5_K,
+    Q6_K,
+    Q8_0,
+    BlockFormat,
+    FloatFormat,
+    Format,
+)
+from blockscale.planning.metadata import architecture_of, hyperparameter, layer_count
+from blockscale.planning.plan import PlannedTensor
+from blockscale.planning.presets import Place, Preset
+from blockscale.planning.recipe import Recipe
+from blockscale.planning.roles import FEED_FORWARD, HEADS, Role, block_of, is_eligible, role_of
+
+# For rows that split into blocks of 32 but not into the type's own. All else falls back to F16.
+_FALLBACKS: dict[Format, Format] = {Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0, NVFP4: Q5_0}
+_ROCMFP4_TYPES = (Q4_0_ROCMFP4, Q4_0_ROCMFP4_FAST)
+_TOO_COARSE_FOR_MTP = (*_ROCMFP4_TYPES, Q3_0_ROCMFPX, Q4_0)
+_EMBEDDING_FLAG, _OUTPUT_FLAG = "--token-embedding-type", "--output-tensor-type"
+
+Choice = tuple[Format, str]  # a type, and the reason for it
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the presets ask about a model."""
+
+    architecture: str
+    layers: int
+    experts: int
+    tied: bool
+    is_70b: bool  # as llama.cpp's loader classes it
+
+    @classmethod
+    def of(cls, model: Model) -> "Traits":
+        architecture, layers = architecture_of(model), layer_count(model)
+        experts = hyperparameter(model, "expert_count")
+        heads = hyperparameter(model, "attention.head_count")
+        grouped_queries = hyperparameter(model, "attention.head_count_kv") not in (0, heads)
+        is_70b = layers == 80 and (
+            grouped_queries and experts != 8
+            if architecture == "llama"
+            else architecture in ("qwen2", "olmo", "deci")
+        )
+        tied = all(role_of(tensor.name) != Role.OUTPUT for tensor in model.tensors)
+        return cls(architecture, layers, experts, tied, is_70b)
+
+
+def route(
+    tensors: list[LazyTensor], traits: Traits, recipe: Recipe, has_imatrix: bool
+) -> list[PlannedTensor]:
+    """A type and a reason for each of `tensors`, which are in file order."""
+    seen: Counter[Role] = Counter()
+    planned = []
+    for tensor in tensors:
+        kept = PlannedTensor.copy_of(tensor, "never quantized")
+        if not is_eligible(tensor, traits.architecture):
+            planned.append(kept)
+            continue
+        role = role_of(tensor.name)
+        if role == Role.EMBEDDING and traits.tied:
+            role = Role.TIED
+        # In a dense model llama-quantize numbers the feed-forward layers by counting them. Overridden
+        # tensors count here too, so that an override changes no tensor but its own.
+        layer = seen[role] if role in FEED_FORWARD and traits.experts <= 1 else block_of(tensor.name) or 0
+        seen[role] += 1
+        place = Place(layer, traits.layers, has_imatrix)
+        wanted, reason = _asked_for(kept, role, recipe) or _from_preset(
+            kept, role, place, traits, recipe.preset
+        )
+        if tensor.name in recipe.mix:
+            wanted, reason = recipe.mix[tensor.name], "size target"
+        fitting = _fit(wanted, tensor.columns)
+        chosen = replace(
+            kept,
+            format=fitting,
+            reason=reason,
+            wanted=None if fitting == wanted else wanted,
+            search=recipe.search and isinstance(fitting, BlockFormat) and fitting.has_search,
+        )
+        _check_requantizing(chosen, recipe)
+        planned.append(chosen)
+    return planned
+
+
+def is_left_to_preset(tensor: PlannedTensor) -> bool:
+    return tensor.reason.startswith("preset")
+
+
+def idle_overrides(planned: list[PlannedTensor], recipe: Recipe) -> list[str]:
+    """A warning for each override that decides no tensor."""
+    flags = [override.flag for override in recipe.overrides]
+    flags += [_EMBEDDING_FLAG] if recipe.token_embedding_type else []
+    flags += [_OUTPUT_FLAG] if recipe.output_tensor_type else []
+    reasons = {tensor.reason for tensor in planned}
+    return [
+        f"{flag} has no effect: it matches no tensor that can be quantized and is not already decided"
+        for flag in flags
+        if flag not in reasons
+    ]
+
+
+def _asked_for(tensor: PlannedTensor, role: Role, recipe: Recipe) -> Choice | None:
+    if recipe.leave_output_tensor and tensor.name == "output.weight":
+        return tensor.source, "--leave-output-tensor"
+    if recipe.token_embedding_type and role in (Role.EMBEDDING, Role.TIED):
+        return recipe.token_embedding_type, _EMBEDDING_FLAG
+    if recipe.output_tensor_type and role == Role.OUTPUT:
+        return recipe.output_tensor_type, _OUTPUT_FLAG
+    for override in recipe.overrides:
+        if override.pattern.search(tensor.name):
+            return override.format, override.flag
+    if recipe.output_tensor_type and role == Role.TIED:
+        return recipe.output_tensor_type, _OUTPUT_FLAG
+    if recipe.preset.base and (recipe.pure or recipe.preset.pure):
+        return recipe.preset.base, "--pure"
+    return None
+
+
+def _from_preset(tensor: PlannedTensor, role: Role, place: Place, traits: Traits, preset: Preset) -> Choice:
+    if preset.base is None:
+        return tensor.source, "copied"
+    if preset.outside_experts and tensor.matrices == 1:
+        return preset.outside_experts, "preset: not an expert"
+    if traits.experts == 8 and role in preset.with_eight_experts:
+        return Q8_0, "preset: eight experts"
+    if preset.falcon_head and role in HEADS and traits.architecture == "falcon":
+        return preset.falcon_head, "preset: falcon's head"
+    promoted = preset.rules[role].choose(place) if role in preset.rules else None
+    chosen = promoted or preset.base
+    if role == Role.V and chosen == Q4_K and traits.is_70b:
+        return Q5_K, "preset: 70B model"
+    if role == Role.MTP_PROJECTION and chosen in _TOO_COARSE_FOR_MTP:
+        return Q8_0, "preset: rule for mtp"
+    return chosen, f"preset: rule for {role}" if promoted else "preset: base type"
+
+
+def _fit(wanted: Format, columns: int) -> Format:
+    return next(fmt for fmt in (wanted, _FALLBACKS.get(wanted, F16), F16) if columns % fmt.block_size == 0)
+
+
+def _check_requantizing(tensor: PlannedTensor, recipe: Recipe) -> None:
+    if tensor.copied or isinstance(tensor.source, FloatFormat) or recipe.allow_requantize:
+        return
+    if recipe.as_llama_quantize and tensor.source in (NVFP4, Q4_0) and tensor.format in _ROCMFP4_TYPES:
+        return
+    raise BlockscaleError(
+        f"{tensor.name} is already quantized ({tensor.source.label}), and making it {tensor.format.label} "
+        "cannot win back what was lost; start from the 16-bit model, or pass --allow-requantize"
+    )

@@ -1,0 +1,1 @@
+"""Carry a plan out, slab by slab."""

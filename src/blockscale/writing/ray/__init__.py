@@ -1,0 +1,1 @@
+"""An executor that spreads work over a Ray cluster."""

@@ -1,0 +1,90 @@
+"""The unit of work: read a run of rows, encode it, and write it at its place in the output."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from blockscale.errors import BlockscaleError
+from blockscale.files.model import LazyTensor
+from blockscale.files.staging.disk import write_at
+from blockscale.formats import BlockFormat, Format
+from blockscale.kernels.codec import as_float32, decode_rows, encode_rows
+from blockscale.planning.importance import unweighted_blocks
+from blockscale.planning.plan import PlannedTensor
+from blockscale.planning.reading import finite_peak, read_values, read_verbatim
+
+_SLAB_VALUES = 1 << 20
+_ROW_MULTIPLE = 16  # the encoders work on this many rows at once
+
+
+@dataclass(frozen=True)
+class Slab:
+    """All that a worker needs, wherever it runs."""
+
+    source: LazyTensor
+    tensor: PlannedTensor
+    start: int
+    stop: int
+    importance: np.ndarray | None
+    divisor: float
+    part: Path
+
+
+def slab_ranges(tensor: PlannedTensor, by_matrix: bool) -> Iterator[tuple[int, int, int]]:
+    """(matrix, start, stop) of each slab. Only `by_matrix` tells the experts apart."""
+    step = max(_SLAB_VALUES // tensor.columns, 1)
+    if step > _ROW_MULTIPLE:
+        step -= step % _ROW_MULTIPLE
+    matrices = tensor.matrices if by_matrix else 1
+    rows = tensor.rows // matrices
+    for matrix in range(matrices):
+        end = (matrix + 1) * rows
+        for start in range(matrix * rows, end, step):
+            yield matrix, start, min(start + step, end)
+
+
+def write_slab(slab: Slab) -> tuple[float, float]:
+    """Returns the sum of squared errors, and that of the squared weights; zeros for a copy."""
+    tensor = slab.tensor
+    if tensor.copied:
+        data, error, energy = read_verbatim(slab.source, slab.start, slab.stop), 0.0, 0.0
+    else:
+        data, error, energy = _encode(slab, read_values(slab.source, slab.start, slab.stop))
+    offset = tensor.offset + slab.start * tensor.format.row_bytes(tensor.columns)
+    write_at(slab.part, data.view(np.uint8).data, offset)
+    return error * slab.divisor**2, energy * slab.divisor**2
+
+
+def _encode(slab: Slab, values: np.ndarray) -> tuple[np.ndarray, float, float]:
+    fmt, search = slab.tensor.format, slab.tensor.search
+    encoded = encode_rows(values, fmt, importance=slab.importance, search=search, divisor=slab.divisor)
+    data, sums_hold = encoded.data, math.isfinite(encoded.error + encoded.energy)
+    sums_hold &= encoded.energy > 0  # the squares of tiny weights underflow
+    if not sums_hold:
+        finite_peak(slab.source, values, slab.start)
+
+    if slab.importance is not None and isinstance(fmt, BlockFormat):
+        unweighted = unweighted_blocks(slab.importance, fmt)
+        if unweighted.any():
+            columns = values.compress(unweighted.repeat(fmt.block_size), axis=1)
+            plain = encode_rows(columns, fmt, search=search, divisor=slab.divisor)
+            data[:, unweighted.repeat(fmt.block_bytes)] = plain.data
+            sums_hold = False
+
+    if sums_hold:
+        return data, encoded.error, encoded.energy
+    exact = as_float32(values).astype(np.float64) / slab.divisor
+    return data, _squared_error(slab.tensor.name, exact, data, fmt), float(np.square(exact).sum())
+
+
+def _squared_error(name: str, exact: np.ndarray, data: np.ndarray, fmt: Format) -> float:
+    error = float(np.square(exact - decode_rows(data, fmt)).sum())
+    if not math.isfinite(error):
+        raise BlockscaleError(
+            f"{name} holds weights up to {np.abs(exact).max():.3g}, which overflow {fmt.label}; "
+            "give it a wider type with --tensor-type (bf16 or f32)"
+        )
+    return error
