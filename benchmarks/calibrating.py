@@ -15,8 +15,6 @@ from synthetic import checkpoint, gguf
 from variants import PURE, TOKENS, Variants
 
 from blockscale.calibration.estimate import estimate
-from blockscale.models.architecture import network_for
-from blockscale.models.forward.weights import Weights
 from blockscale.models.source import open_model
 
 OUT = WORK / "calibrated.gguf"
@@ -45,8 +43,9 @@ def against_imatrix(variants: Variants) -> Iterator[tuple]:
 
 def estimate_for_27b() -> str:
     model = open_model(checkpoint("qwen35-27b", hollow=True))
-    network = network_for(model, Weights(model, THREADS))
-    needs = [estimate(network, TOKENS, *case) for case in ((False, False), (False, True), (True, False))]
+    needs = [
+        estimate(model, THREADS, TOKENS, *case) for case in ((False, False), (False, True), (True, False))
+    ]
     given, target, writing = (
         f"{seconds / 3600:.0f} hours and {size / 1e9:.0f} GB" for seconds, size in needs
     )

@@ -15,8 +15,10 @@ import llama_cpp
 import numpy as np
 from synthetic import MEDIUM, SMALL, gguf
 
+from blockscale.backends.cpu.runner import Runner
 from blockscale.evaluation.squares import collect_squares
 from blockscale.models.source import open_model
+from blockscale.progress import Observer
 from blockscale.runtime.engine import load_engine
 
 CONTEXT, SHORT, LONG, DECODED = 2304, 128, 2048, 32
@@ -116,7 +118,7 @@ def imatrix_row(name: str) -> tuple:
 
     def collecting_rate() -> float:
         start = time.perf_counter()
-        collect_squares(open_model(path), chunks)
+        collect_squares(Runner(open_model(path)), chunks, Observer())
         return chunks.size / (time.perf_counter() - start)
 
     own, peer = median_rates([collecting_rate, partial(prefill_rate, Theirs(path), 512)], 3)

@@ -69,3 +69,11 @@ class Stages(Observer):
 
     def advanced(self, weights):
         self._current[1] += weights
+
+
+class Warnings(Observer):
+    def __init__(self):
+        self.messages = []
+
+    def warned(self, message):
+        self.messages.append(message)

@@ -1,19 +1,17 @@
-import itertools
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
 from tiny_models import MODELS, TOKENS, reference_logits, save_tiny_model
 
-from blockscale.calibration.fitting.problems import Original, run_and_fold
-from blockscale.calibration.fitting.rounding import Hessian, round_rows
-from blockscale.calibration.fitting.sublayer import Sublayer
+from blockscale.backends.cpu.runner import Runner
+from blockscale.calibration.fitting.folding import run_and_fold
+from blockscale.calibration.fitting.rounding import Hessian, plain_factor, round_rows
 from blockscale.calibration.sizing.budget import Choice, best_mix, smallest_mix
 from blockscale.calibration.tensors import read_floats
-from blockscale.evaluation.layerwise import embed_chunks
-from blockscale.formats import BLOCK_FORMATS, Q4_0
-from blockscale.models.architecture import network_for
-from blockscale.models.forward.weights import Weights
+from blockscale.evaluation.layerwise import Streams, walk
+from blockscale.formats import BLOCK_FORMATS, Q4_0, Q8_0
+from blockscale.formats.uniform import UniformFormat
 from blockscale.models.source import open_model
 from blockscale.runtime.engine import Engine
 
@@ -22,17 +20,21 @@ from blockscale.runtime.engine import Engine
 def test_folding_changes_the_weights_and_not_the_function(name, tmp_path):
     expected = reference_logits(save_tiny_model(name, tmp_path))
     model = open_model(tmp_path)
-    network = network_for(model, Weights(model, 1))
-    before = dict(network.weights.tensors)
-    stream = embed_chunks(network, np.random.default_rng(1).integers(0, 300, (2, 64)))
-    for index, half in itertools.product(range(network.layers), (0, 1)):
-        sublayer = Sublayer(network, index, half)
-        changed = run_and_fold(sublayer, Original(stream, stream))
-        assert {*sublayer.entries, f"{sublayer.norm}.weight"} <= set(changed)
+    runner = Runner(model, 1)
+    before, tensors = dict(runner.weights.tensors), runner.weights.tensors
+    for trace, (streams,) in walk(
+        Streams.embedded(runner, np.random.default_rng(1).integers(0, 300, (2, 64)))
+    ):
+        after, changed = run_and_fold(trace, streams)
+        streams.arrays = after.arrays
+        # Nothing passes through GPT-2's activation unchanged.
+        unfolded = {matrix.name for matrix in trace.matrices} - set(changed)
+        assert unfolded <= ({f"{trace.sublayer.block}.ffn_down.weight"} if name == "gpt2" else set())
+        assert any(own.endswith("norm.weight") for own in changed)
         for own in (name for name in changed if name.endswith("weight")):
-            old, new = (read_floats(t, 0, t.rows) for t in (before[own], network.weights.tensors[own]))
+            old, new = (read_floats(t, 0, t.rows) for t in (before[own], tensors[own]))
             assert not np.allclose(old, new, rtol=0.01), own
-    engine = Engine(replace(model, tensors=list(network.weights.tensors.values())), 1)
+    engine = Engine(replace(model, tensors=list(tensors.values())), 1)
     found = engine.logits(engine.session(len(TOKENS)).feed(TOKENS))
     np.testing.assert_allclose(found, expected, atol=0.01 * expected.std())
 
@@ -98,3 +100,28 @@ def test_the_budget_comes_close_to_an_exhaustive_search(tensors, usual, worst):
         ratios.append(sum(choice.cost for choice in mix.values()) / least_cost(menus, room))
     assert np.mean(ratios) < usual
     assert max(ratios) < worst
+
+
+@dataclass(frozen=True)
+class LopsidedFormat(UniformFormat):
+    """IQ4_NL's levels, which are neither evenly spaced nor symmetric."""
+
+    codebook = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+    level_range = (-127, 113)
+
+
+@pytest.mark.parametrize(
+    "fmt",
+    [*BLOCK_FORMATS, LopsidedFormat("lopsided", -1, 32, Q8_0.fields, 32, 8, False)],
+    ids=lambda fmt: fmt.name,
+)
+def test_without_feedback_each_weight_takes_the_nearest_level_of_the_record(fmt):
+    weights = np.random.default_rng(0).normal(0, 0.1, (16, 256)).astype(np.float32)
+    levels, scales, offsets = fmt.split(fmt.blocks(round_rows(weights, fmt, plain_factor(256)).data))
+    assert set(np.unique(levels)) <= set(fmt.codebook)
+    groups = weights.reshape(*scales.shape, -1) - (0 if offsets is None else offsets[..., None])
+    usable = np.array([level for level in fmt.codebook if level > -128])
+    least = abs(groups[..., None] - scales[..., None, None] * usable).min(axis=-1)
+    np.testing.assert_allclose(
+        abs(groups - scales[..., None] * levels.reshape(groups.shape)), least, atol=1e-6
+    )

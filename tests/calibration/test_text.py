@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from calibrating import prose
+from calibrating import Warnings, prose
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from quantizing import add_byte_tokenizer, runnable_parts, write_model
@@ -17,7 +17,6 @@ from blockscale.calibration.text.prompts import openings
 from blockscale.errors import BlockscaleError
 from blockscale.files.gguf.reader import read_gguf
 from blockscale.models.source import open_model
-from blockscale.progress import Observer
 from blockscale.tokenizer.tokenizer import Tokenizer
 
 BOS, EOS, FIRST_BYTE = 1, 2, 3
@@ -36,8 +35,8 @@ def model(tmp_path_factory):
 
 
 def chunks_of(model, length=64, **options):
-    warnings = []
-    return *calibration_chunks(model, Options(**options), length, 1, Observer(), warnings.append), warnings
+    heard = Warnings()
+    return *calibration_chunks(model, Options(**options), length, 1, heard), heard.messages
 
 
 def spelled(chunk):

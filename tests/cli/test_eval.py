@@ -11,7 +11,7 @@ from tiny_models import edit_json, edit_weights
 from tiny_tokenizers import byte_level_tokenizer
 
 from blockscale import quantize_model
-from blockscale.evaluation import scores as evaluation
+from blockscale.evaluation import divergence
 from blockscale.jobs import compare as comparison
 from blockscale.runtime.language_model import load
 
@@ -51,7 +51,7 @@ def test_perplexity_is_llama_cpps(bos, tmp_path, capsys):
 
 
 def test_divergence_is_llama_cpps(capsys, monkeypatch):
-    monkeypatch.setattr(evaluation, "_SLICE_LOGITS", 512 * 7)
+    monkeypatch.setattr(divergence, "_SLICE_LOGITS", 512 * 17)
     llama_perplexity("-m", "model.gguf", "--kl-divergence-base", "logits")
     figure = llama_perplexity("-m", "q4.gguf", "--kl-divergence-base", "logits", "--kl-divergence")
     (row,) = evaluated(capsys, "q4.gguf", "--base", "model.gguf")

@@ -4,18 +4,21 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from calibrating import Warnings
 from llama_logits import llama_logits
 from peers import missing, run_llama
 from tiny_models import MODELS, TOKENS, MtpHead, edit_json, edit_weights, reference_logits, save_tiny_model
 
 import blockscale
 from blockscale import BlockscaleError
-from blockscale.evaluation.layerwise import block_recorder, mtp_streams, run_chunks
+from blockscale.backends.cpu.runner import Runner
+from blockscale.evaluation.layerwise import Streams, walk
 from blockscale.evaluation.squares import collect_squares
 from blockscale.files.gguf.reader import read_gguf
 from blockscale.files.hub import resolve_source
 from blockscale.files.model import Value, ValueType
 from blockscale.models.source import open_model
+from blockscale.progress import Observer
 from blockscale.runtime.engine import Engine, load_engine
 
 LONG = np.random.default_rng(1).integers(3, 300, 600).tolist()
@@ -116,14 +119,13 @@ def with_mtp_head(name, folder):
 def test_the_mtp_head(tmp_path):
     model, head = with_mtp_head("qwen35", tmp_path)
     engine = load_engine(tmp_path)
-    network, hidden = engine.network, engine.session(64).feed(TOKENS)
-    out = np.empty((1, len(TOKENS) - 1, network.width), np.float32)
-    run_chunks(
-        network, block_recorder(network, 4), *mtp_streams(network, np.array([TOKENS]), hidden[None]), out=out
-    )
-    run_chunks(network, lambda g, x: network.norm(g, x, "blk.4.nextn.shared_head_norm"), out, out=out)
+    hidden = engine.session(64).feed(TOKENS)
+    for trace, (streams,) in walk(Streams.embedded(engine, np.array([TOKENS])), mtp=True):
+        streams.advance(trace)
+    gains = engine.weights.read(engine.weights.find("blk.4.nextn.shared_head_norm.weight", 64))
+    out = blockscale.rms_norm(streams.arrays[0], (64,), gains, engine.network.epsilon)
     assert_close(engine.logits(out), head.logits(model, TOKENS[1:], torch.from_numpy(hidden[:-1])))
-    counts = collect_squares(open_model(tmp_path), np.array([TOKENS])).counts
+    counts = collect_squares(engine, np.array([TOKENS]), Observer()).counts
     assert counts["blk.4.nextn.eh_proj.weight"] == counts["blk.4.ffn_down.weight"] == len(TOKENS) - 1
 
 
@@ -132,9 +134,11 @@ def test_an_overflow_in_a_late_chunk_keeps_the_statistics_so_far(tmp_path):
     embedding = model.model.embed_tokens.weight.detach().clone()
     embedding[400] = torch.inf
     edit_weights(tmp_path, {"model.embed_tokens.weight": embedding})
-    clean = collect_squares(open_model(tmp_path), np.array([TOKENS]))
-    spoiled = collect_squares(open_model(tmp_path), np.array([TOKENS, [400] * len(TOKENS)]))
-    assert "overflowed" in spoiled.warnings[0]
+    runner, heard = Runner(open_model(tmp_path)), Warnings()
+    clean = collect_squares(runner, np.array([TOKENS]), heard)
+    assert not heard.messages
+    spoiled = collect_squares(runner, np.array([TOKENS, [400] * len(TOKENS)]), heard)
+    assert "overflowed" in heard.messages[0]
     for name in clean.sums:
         np.testing.assert_array_equal(spoiled.sums[name], clean.sums[name])
 

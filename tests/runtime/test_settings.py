@@ -8,10 +8,12 @@ from tiny_ggufs import save_tiny_gguf
 from tiny_models import TOKENS
 
 from blockscale import BlockscaleError
+from blockscale.backends.cpu import graph
+from blockscale.backends.cpu.runner import Runner
 from blockscale.evaluation.squares import collect_squares
 from blockscale.files.gguf.reader import read_gguf
 from blockscale.files.model import Value, ValueType
-from blockscale.models.forward import graph
+from blockscale.progress import Observer
 from blockscale.runtime.engine import Engine
 from blockscale.runtime.language_model import load
 
@@ -32,7 +34,7 @@ def edited(path, settings):
 
 
 def squares(model):
-    return collect_squares(model, np.array([TOKENS[:2]]))
+    return collect_squares(Runner(model), np.array([TOKENS[:2]]), Observer())
 
 
 @pytest.mark.parametrize("use", [Engine, squares])

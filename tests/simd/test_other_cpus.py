@@ -34,7 +34,7 @@ def assembly(build, isa):
         partial(decoder, formats.Q6_0_ROCMFPX),
         partial(multiplication, HALVES, (6, 8), (False, False), ()),
         partial(row_reduction, "log_softmax", "bfloat16"),
-        partial(attention, 64, 3),
+        partial(attention, 64, 64, 3),
         MATVEC,
     ],
     ids=lambda build: build.func.__name__,

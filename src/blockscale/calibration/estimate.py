@@ -3,15 +3,16 @@
 import math
 import time
 from collections import Counter
+from collections.abc import Iterable
 
 import numpy as np
 
 from blockscale.calibration.sizing.survey import MIDDLE_SPANS, PROBE_TOKENS
 from blockscale.files.model import Model
 from blockscale.models.architecture import network_for
-from blockscale.models.forward.weights import Weights
+from blockscale.models.ops import Parameter
+from blockscale.models.structure import Structure
 from blockscale.ops.matmul import product
-from blockscale.planning.roles import block_of
 
 # Roughly as seen on SmolLM2-135M, in forward passes at the rate of a float32 matmul.
 _PASSES_TO_FIT, _PASSES_TO_WRITE, _TOKENS_TO_SURVEY = 9.0, 4.0, 100_000
@@ -23,25 +24,32 @@ def estimate(
     model: Model, threads: int, tokens: int, writes_text: bool, surveys: bool
 ) -> tuple[float, float]:
     """Seconds and bytes."""
-    network = network_for(model, Weights(model, threads))
-    tensors = [tensor for tensor in network.weights.tensors.values() if len(tensor.shape) > 1]
-    share = network.experts_used / network.experts if network.experts else 1
+    structure = Structure(network_for(model))
+    products = [node for trace in structure.sublayers for node in trace.nodes if node.is_product]
+    # A routing is as wide as the number of experts that a token uses.
     active = sum(
-        math.prod(t.shape) * (share if len(t.shape) > 2 else 1)
-        for t in tensors
-        if block_of(t.name) is not None
+        node.shape[0] * node.operands[0].shape[0] * (node.routing.shape[0] if node.routing else 1)
+        for node in products
     )
     token_passes = tokens * (_PASSES_TO_FIT + _PASSES_TO_WRITE * writes_text) + _TOKENS_TO_SURVEY * surveys
-    seconds = 2 * active * token_passes / _flops_per_second(network.weights.threads)
+    seconds = 2 * active * token_passes / _flops_per_second(threads)
 
-    by_block: Counter[int | None] = Counter()
-    for tensor in tensors:
-        by_block[block_of(tensor.name)] += math.prod(tensor.shape)
-    tables, widest = by_block.pop(None, 0), max(tensor.columns for tensor in tensors)
+    by_layer: Counter[int] = Counter()
+    for trace in structure.sublayers:
+        by_layer[trace.sublayer.layer] += _count(trace.matrices)
+    tables, widest = (
+        _count({*structure.tables, *structure.head.matrices}),
+        max(own.operands[0].shape[0] for own in products),
+    )
     streams = 3 * tokens + surveys * 2 * PROBE_TOKENS * _STREAMS_PER_SPAN * (MIDDLE_SPANS + 2)
-    working = max(6 * max(by_block.values(), default=0) + 16 * widest**2, 4 * tables)
-    copy = writes_text * sum(math.prod(tensor.shape) for tensor in tensors)
-    return seconds, _BASE_BYTES + max(4 * streams * network.width + working, copy)
+    width = sum(stream.shape[0] for stream in structure.head.inputs)
+    working = max(6 * max(by_layer.values()) + 16 * widest**2, 4 * tables)
+    copy = writes_text * (by_layer.total() + tables)
+    return seconds, _BASE_BYTES + max(4 * streams * width + working, copy)
+
+
+def _count(matrices: Iterable[Parameter]) -> int:
+    return sum(math.prod(matrix.shape) for matrix in matrices)
 
 
 def _flops_per_second(threads: int) -> float:

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from blockscale.calibration.divergence import divergences, final_states
+from blockscale.backends.cpu.runner import Runner
+from blockscale.evaluation.divergence import divergences
+from blockscale.evaluation.layerwise import through_body
+from blockscale.evaluation.tallies import Mean
 from blockscale.files.model import LazyTensor, Model
-from blockscale.models.architecture import network_for
-from blockscale.models.forward.weights import Weights
 from blockscale.planning.result import Divergence
 from blockscale.progress import Observer
 
@@ -24,16 +25,11 @@ def compare(
     observer.started("Checking", 0, len(variants) + 2)
     runs = []
     for model in (source, *(replace(source, tensors=list(tensors.values())) for tensors in variants)):
-        network = network_for(model, Weights(model, threads))
-        runs.append(
-            (network, final_states(network, chunks)[:, chunks.shape[1] // 2 :].reshape(-1, network.width))
-        )
+        runs.append(through_body(Runner(model, threads), chunks))
         observer.advanced(1)
-    found = divergences(*runs[0], runs[1:])
+    means = [Mean().add(own) for own in divergences(runs[0], runs[1:], first=chunks.shape[1] // 2)]
     observer.advanced(1)
     return [
-        Divergence(float(own.mean()), float(own.std() / np.sqrt(max(len(own) - 1, 1))), len(own))
-        if len(own) and np.isfinite(own).all()
-        else None
-        for own in found
+        Divergence(own.value, own.error, own.count) if own.count and np.isfinite(own.value) else None
+        for own in means
     ]

@@ -26,14 +26,12 @@ from blockscale.files.model import Model
 from blockscale.files.staging.destination import check_destination
 from blockscale.files.staging.whole_output import write_whole
 from blockscale.models.architecture import UnknownArchitectureError, network_for
-from blockscale.models.forward.network import Network
-from blockscale.models.forward.weights import Weights
+from blockscale.models.network import Network
 from blockscale.planning.fingerprint import fingerprint
 from blockscale.planning.job import Job
 from blockscale.planning.recipe import Recipe
 from blockscale.planning.result import Calibration, Result, summarize
 from blockscale.progress import Observer
-from blockscale.runtime.engine import checked_tokens
 from blockscale.writing.run import run_job
 
 _CHUNK_LENGTH = 512
@@ -107,7 +105,7 @@ class CalibratedRun:
 
     def _network(self, model: Model) -> Network:
         try:
-            return network_for(model, Weights(model, self.threads))
+            return network_for(model)
         except UnknownArchitectureError as error:
             raise BlockscaleError(
                 f"{error.cause}, which calibration needs; use --imatrix with a file from llama-imatrix"
@@ -155,12 +153,10 @@ class CalibratedRun:
 
         if found is None:
             length = min(_CHUNK_LENGTH, network.context_length, options.tokens)
-            fitting, held_out = calibration_chunks(
-                self.model, options, length, self.threads, self.observer, self.warnings.append
-            )
+            fitting, held_out = calibration_chunks(self.model, options, length, self.threads, self.observer)
             found = Statistics(key, with_sampler(self.model, fitting) if options.text else fitting, held_out)
         for chunks in (found.chunks, found.held_out):
-            checked_tokens(chunks, network)
+            network.checked_tokens(chunks)
         keep(found)
         if options.has_target and not {fmt.name for fmt in options.types} <= set(found.surveyed):
             found.costs = Survey(

@@ -1,7 +1,9 @@
 """A run as a person sees it on stderr: notes and warnings first, then a bar if that is a terminal."""
 
+import math
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,24 +12,26 @@ from typing import TYPE_CHECKING
 from blockscale.cli.text import say, warn
 from blockscale.errors import is_interruption
 from blockscale.files.staging.output import work_folder
-from blockscale.planning.plan import Plan
 from blockscale.progress import Observer
 from blockscale.simd.cache import on_compile
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-COMPILING = "note: compiling kernels for this CPU; later runs reuse them"
+    from blockscale.planning.plan import Plan
+
+_COMPILING = "note: compiling kernels for this CPU; later runs reuse them"
 
 
 class TerminalObserver(Observer):
-    def __init__(self) -> None:
+    def __init__(self, quiet_seconds: float) -> None:
         self.warnings_shown = 0
+        self._quiet_seconds = quiet_seconds
         self.work_folder: Path | None = None
         self._bar: Progress | None = None
         self._told_of_compiling = False
 
-    def planned(self, plan: Plan) -> None:
+    def planned(self, plan: "Plan") -> None:
         self.close()
         for note in plan.notes:
             say(f"note: {note}", err=True)
@@ -40,6 +44,10 @@ class TerminalObserver(Observer):
         self.close()
         say(f"note: {message}", err=True)
 
+    def warned(self, message: str) -> None:
+        self.close()
+        warn(message)
+
     def working_in(self, folder: Path) -> None:
         self.work_folder = folder
 
@@ -47,22 +55,26 @@ class TerminalObserver(Observer):
         self.close()
         if done:
             say(f"note: resuming an interrupted run at {done / total:.0%}", err=True)
-        if can_show_bar():
-            self._bar = new_bar()
-            self._task = self._bar.add_task(stage, total=total, completed=done)
-            self._bar.start()
+        self._stage, self._done, self._total = stage, done, total
+        self._bar_due = time.monotonic() + self._quiet_seconds if _can_show_bar() else math.inf
+        self.advanced(0)
 
     def advanced(self, weights: int) -> None:
+        self._done += weights
         if self._bar:
-            self._bar.advance(self._task, weights)
+            self._bar.update(self._bar.task_ids[0], completed=self._done)
+        elif time.monotonic() >= self._bar_due:
+            self._bar = _new_bar()
+            self._bar.add_task(self._stage, total=self._total, completed=self._done)
+            self._bar.start()
 
     def compiling(self, _label: str) -> None:
         if not self._told_of_compiling:
             self._told_of_compiling = True
             if self._bar:
-                self._bar.console.print(COMPILING, highlight=False)
+                self._bar.console.print(_COMPILING, highlight=False)
             else:
-                say(COMPILING, err=True)
+                say(_COMPILING, err=True)
 
     def close(self) -> None:
         if self._bar:
@@ -71,8 +83,9 @@ class TerminalObserver(Observer):
 
 
 @contextmanager
-def shown_progress() -> Iterator[TerminalObserver]:
-    observer = TerminalObserver()
+def shown_progress(quiet_seconds: float = 0) -> Iterator[TerminalObserver]:
+    """A stage that is over within `quiet_seconds` gets no bar."""
+    observer = TerminalObserver(quiet_seconds)
     try:
         with on_compile(observer.compiling):
             yield observer
@@ -85,11 +98,11 @@ def shown_progress() -> Iterator[TerminalObserver]:
     observer.close()
 
 
-def can_show_bar() -> bool:
+def _can_show_bar() -> bool:
     return sys.stderr is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
 
 
-def new_bar() -> "Progress":
+def _new_bar() -> "Progress":
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 

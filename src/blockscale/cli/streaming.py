@@ -4,10 +4,11 @@ import re
 import sys
 from typing import Any
 
-from blockscale.cli.status import shown_status
+from blockscale.cli.progress import shown_progress
 from blockscale.cli.text import printable, say
+from blockscale.runtime.engine import load_engine
 from blockscale.runtime.generation import Generation
-from blockscale.runtime.language_model import LanguageModel, load
+from blockscale.runtime.language_model import LanguageModel
 from blockscale.runtime.sampling import Sampling
 
 # Control characters but for tab and line feed, and the marks that reorder text.
@@ -20,9 +21,9 @@ def load_model(
     """The model, and the keywords for generating, which are checked before the wait."""
     options = {name: value for name, value in options.items() if value is not None}
     Sampling(**{name: value for name, value in options.items() if name not in ("max_tokens", "stop")})
-    with shown_status() as status:
-        model = load(
-            source, revision=revision, context=context, threads=threads, progress=status.stage("loading")
+    with shown_progress(quiet_seconds=1) as observer:
+        model = LanguageModel(
+            load_engine(source, revision=revision, threads=threads, observer=observer), context
         )
     for note in model.notes:
         say(f"note: {note}", err=True)

@@ -1,13 +1,13 @@
 """A text file as the chunks of tokens that llama.cpp would evaluate."""
 
 from array import array
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.plain_text import text_blocks
+from blockscale.progress import Observer
 from blockscale.tokenizer.tokenizer import Tokenizer
 
 
@@ -16,7 +16,7 @@ def read_chunks(
     path: Path,
     size: int,
     count: int | None,
-    warn: Callable[[str], None],
+    observer: Observer,
     *,
     skip: int = 0,
     special: bool = False,
@@ -25,7 +25,7 @@ def read_chunks(
     needed = (skip + 2) * size
     wanted = None if count is None else max(needed, (skip + count) * size)
     ids = array("i", tokenizer.prefix)
-    for part in tokenizer.encode_blocks(text_blocks(path, warn), special=special):
+    for part in tokenizer.encode_blocks(text_blocks(path, observer.warned), special=special):
         ids.extend(part)
         if wanted and len(ids) >= wanted:
             break
@@ -36,7 +36,7 @@ def read_chunks(
         )
     chunks = np.frombuffer(ids, np.int32, len(ids) // size * size).reshape(-1, size)[skip:][:count]
     if count and len(chunks) < count:
-        warn(f"{path} gives only {len(chunks):,} of the {count:,} chunks asked for")
+        observer.warned(f"{path} gives only {len(chunks):,} of the {count:,} chunks asked for")
     if tokenizer.prefix:
         chunks[:, 0] = tokenizer.prefix[0]
     return chunks

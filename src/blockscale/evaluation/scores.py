@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from blockscale.errors import BlockscaleError
+from blockscale.evaluation.divergence import predictions
 from blockscale.evaluation.tallies import Distribution, Mean
 from blockscale.ops import reductions
-from blockscale.runtime.engine import Engine, Progress
+from blockscale.progress import Observer
+from blockscale.runtime.engine import Engine
 
-_SLICE_LOGITS = 2**22
 _LARGEST_EXPONENT = 700  # of e, in float64
 
 
@@ -30,72 +31,40 @@ class Score:
 
 
 def evaluate(
-    engines: Sequence[Engine],
-    chunks: np.ndarray,
-    base: Engine | None = None,
-    progress: Progress | None = None,
-) -> tuple[list[Score], Score | None]:
+    engines: Sequence[Engine], chunks: np.ndarray, base: Engine | None, observer: Observer
+) -> dict[Engine, Score]:
     """The engines' scores and the base's, on the second half of each row of `chunks`.
 
     An engine that is given more than once, or is also the base, runs once.
     """
-    distinct = list({id(engine): engine for engine in ([base] if base else []) + list(engines)}.values())
+    scores = {engine: Score() for engine in filter(None, (base, *engines))}
+    distinct, size = list(scores), chunks.shape[1]
     for engine in engines:
-        if base and engine.vocabulary_size != base.vocabulary_size:
+        if base and engine.network.vocabulary_size != base.network.vocabulary_size:
             raise BlockscaleError(
-                f"{engine.model.name} predicts {engine.vocabulary_size:,} tokens and the base "
-                f"{base.vocabulary_size:,}; give the model that it was made from as the base"
+                f"{engine.model.name} predicts {engine.network.vocabulary_size:,} tokens and the base "
+                f"{base.network.vocabulary_size:,}; give the model that it was made from as the base"
             )
-    scores = {id(engine): Score() for engine in distinct}
-    size = chunks.shape[1]
     sessions = [engine.session(size) for engine in distinct]
-    rows = max(1, _SLICE_LOGITS // max(engine.vocabulary_size for engine in distinct))
+    observer.started("evaluating", 0, len(chunks))
     for index, chunk in enumerate(chunks):
-        hidden = []
         for session in sessions:
             session.reset()
-            hidden.append(session.feed(chunk)[size // 2 : -1])
-        targets = chunk[size // 2 + 1 :]
-        for start in range(0, len(targets), rows):
-            part, reference = slice(start, start + rows), None
-            for engine, states in zip(distinct, hidden, strict=True):
-                prediction = _Prediction(engine, states[part], index)
-                scores[id(engine)].nll.add(prediction.nll(targets[part]))
-                if engine is base:
-                    reference = prediction
-                    probabilities = np.exp(reference.log_probabilities)
-                if reference:
-                    _compare(scores[id(engine)], prediction, reference, probabilities)
-        if progress:
-            progress(index + 1, len(chunks))
-    return [scores[id(engine)] for engine in engines], scores[id(base)] if base else None
-
-
-class _Prediction:
-    def __init__(self, engine: Engine, hidden: np.ndarray, chunk: int) -> None:
-        logits = engine.logits(hidden)
-        if not np.isfinite(reductions.sum(logits, -1)).all():
-            raise BlockscaleError(
-                f"{engine.model.name} gives a NaN or Inf in chunk {chunk + 1}; "
-                "try `blockscale inspect --check`"
-            )
-        self.top = logits.argmax(axis=-1)
-        self.log_probabilities = reductions.log_softmax(logits, -1)
-
-    def nll(self, targets: np.ndarray) -> np.ndarray:
-        return -self.log_probabilities[np.arange(len(targets)), targets]
-
-
-def _compare(score: Score, prediction: _Prediction, base: _Prediction, probabilities: np.ndarray) -> None:
-    """Uses up the prediction's log-probabilities, unless it is the base's."""
-    if prediction is base:
-        kld = np.zeros(len(base.top))
-    else:
-        terms = np.subtract(
-            base.log_probabilities, prediction.log_probabilities, out=prediction.log_probabilities
+        hidden, targets = (
+            [session.feed(chunk)[size // 2 : -1] for session in sessions],
+            chunk[size // 2 + 1 :],
         )
-        terms *= probabilities
-        kld = np.maximum(reductions.sum(terms, -1), 0)  # rounding can leave it just below
-    score.kld.add(kld)
-    score.kld_distribution.add(kld)
-    score.same_top.add(prediction.top == base.top)
+        for part, number, own, reference in predictions(distinct, hidden):
+            score, logs = scores[distinct[number]], own.log_probabilities
+            if not np.isfinite(reductions.sum(logs, -1)).all():
+                raise BlockscaleError(
+                    f"{distinct[number].model.name} gives a NaN or Inf in chunk {index + 1}; "
+                    "try `blockscale inspect --check`"
+                )
+            score.nll.add(-logs[np.arange(len(logs)), targets[part]])
+            if base:
+                score.same_top.add(own.top == reference.top)
+                score.kld.add(kld := own.divergence_from(reference))
+                score.kld_distribution.add(kld)
+        observer.advanced(1)
+    return scores

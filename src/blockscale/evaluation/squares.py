@@ -1,27 +1,56 @@
 """The sums of squared inputs that an importance matrix holds."""
 
-from dataclasses import dataclass, field
-from types import SimpleNamespace
+from functools import partial
 
 import numpy as np
 
-from blockscale.evaluation.layerwise import block_recorder, embed_chunks, mtp_streams, run_chunks
-from blockscale.files.model import Model
-from blockscale.models.architecture import network_for
-from blockscale.models.forward.weights import Weights
-from blockscale.runtime.engine import Progress, check_context, checked_tokens
-from blockscale.simd.threads import thread_count
+from blockscale.backends.cpu.runner import Runner
+from blockscale.evaluation.layerwise import Streams, Watcher, walk
+from blockscale.files.imatrix import Totals
+from blockscale.models.ops import Parameter
+from blockscale.models.tracer import Node, Trace
+from blockscale.progress import Observer
 
 _STREAM_BYTES = 2**28  # of hidden states; a longer text takes several passes over the model
 
 
-@dataclass
-class Squares:
-    """By weight name, with a row for each expert."""
+def collect_squares(
+    runner: Runner, chunks: np.ndarray, observer: Observer, process_output: bool = False
+) -> Totals:
+    """Tokens whose activations overflow are left out, with a warning."""
+    structure, (count, length) = runner.structure, chunks.shape
+    runner.network.check_context(length)
+    chunks, totals, overflowed = runner.network.checked_tokens(chunks), Totals({}, {}, [], count), {}
 
-    sums: dict[str, np.ndarray] = field(default_factory=dict)  # float64 [m, columns]
-    counts: dict[str, np.ndarray] = field(default_factory=dict)  # int64 [m]
-    warnings: list[str] = field(default_factory=list)
+    def add(matrices: list[Parameter], x: np.ndarray, expert: int | None) -> None:
+        sums, tokens = _column_squares(x)
+        for name, shape in matrices:
+            if name not in totals.sums:
+                rows = 1 if expert is None else shape[0]
+                totals.sums[name], totals.counts[name] = np.zeros((rows, shape[-1])), np.zeros(rows, np.int64)
+            totals.sums[name][expert or 0] += sums
+            totals.counts[name][expert or 0] += tokens
+            if tokens < len(x):
+                overflowed[name] = True
+
+    def watchers(trace: Trace) -> dict[Node, Watcher]:
+        return {value: partial(add, matrices) for value, matrices in trace.readers.items()}
+
+    in_mtp_heads = sum(map(len, structure.mtp_heads)) * (length - 1)
+    observer.started("collecting", 0, count * (len(structure.body) * length + in_mtp_heads))
+    per_pass = max(1, _STREAM_BYTES // (4 * length * sum(own.shape[0] for own in structure.head.inputs)))
+    for first in range(0, count, per_pass):
+        streams = Streams.embedded(runner, chunks[first : first + per_pass])
+        for trace, (own,) in walk(streams, mtp=True):
+            own.advance(trace, watchers(trace), observer)
+        if process_output:
+            streams.watch(structure.head, watchers(structure.head))
+    if overflowed:
+        observer.warned(
+            f"activations overflowed at {next(iter(overflowed))} and {len(overflowed) - 1} more tensors; "
+            "those tokens are left out"
+        )
+    return totals
 
 
 def _column_squares(x: np.ndarray) -> tuple[np.ndarray, int]:
@@ -31,68 +60,3 @@ def _column_squares(x: np.ndarray) -> tuple[np.ndarray, int]:
         if np.isfinite(total).all():
             return total, len(x)
         return _column_squares(x[(np.abs(x) < 1e15).all(axis=1)])
-
-
-def collect_squares(
-    model: Model,
-    chunks: np.ndarray,
-    *,
-    process_output: bool = False,
-    threads: int | None = None,
-    progress: Progress | None = None,
-) -> Squares:
-    """Tokens whose activations overflow are left out, and reported."""
-    network = network_for(model, Weights(model, thread_count(threads)))
-    check_context(chunks.shape[1], network)
-    chunks, squares = checked_tokens(chunks, network), Squares()
-    blocks = network.layers + (network.mtp_layers if chunks.shape[1] > 1 else 0)
-    done, overflowed, latest = 0, {}, SimpleNamespace(x=None)
-
-    def watch(name: str, x: np.ndarray, expert: int | None) -> None:
-        if name not in squares.sums:
-            rows = 1 if expert is None else network.experts
-            squares.sums[name], squares.counts[name] = np.zeros((rows, x.shape[1])), np.zeros(rows, np.int64)
-        if x is not latest.x or name in latest.names:  # Q, K and V read one input, as gate and up do
-            latest.x, latest.names, (latest.total, latest.count) = x, set(), _column_squares(x)
-        latest.names.add(name)
-        if latest.count < len(x):
-            overflowed[name] = True
-        squares.sums[name][expert or 0] += latest.total
-        squares.counts[name][expert or 0] += latest.count
-
-    def after_chunk() -> None:
-        nonlocal done
-        done += 1
-        if progress:
-            progress(done, blocks * len(chunks))
-
-    per_pass = max(1, _STREAM_BYTES // (4 * chunks.shape[1] * network.width))
-    for first in range(0, len(chunks), per_pass):
-        some = chunks[first : first + per_pass]
-        stream = embed_chunks(network, some)
-        for index in range(network.layers):
-            run_chunks(
-                network,
-                block_recorder(network, index),
-                stream,
-                out=stream,
-                watcher=watch,
-                after_chunk=after_chunk,
-            )
-            network.weights.unload()
-        run_chunks(network, network.final_norm, stream, out=stream)
-        if process_output:
-            for hidden in stream:
-                watch(network.head_name, hidden, None)
-        for index in range(network.layers, blocks):
-            inputs = mtp_streams(network, some, stream)
-            run_chunks(
-                network, block_recorder(network, index), *inputs, watcher=watch, after_chunk=after_chunk
-            )
-            network.weights.unload()
-    if overflowed:
-        squares.warnings.append(
-            f"activations overflowed at {next(iter(overflowed))} and {len(overflowed) - 1} more tensors; "
-            "those tokens are left out"
-        )
-    return squares

@@ -12,11 +12,12 @@ class Mean:
         self.count = 0
         self._sum = self._squares = 0.0
 
-    def add(self, values: np.ndarray) -> None:
+    def add(self, values: np.ndarray) -> "Mean":
         wide = values.astype(np.float64)
         self.count += len(wide)
         self._sum += float(wide.sum())
         self._squares += float((wide * wide).sum())
+        return self
 
     @property
     def value(self) -> float:

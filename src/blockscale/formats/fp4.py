@@ -1,6 +1,7 @@
 """MXFP4 and NVFP4 as GGUF stores them: doubled E2M1 levels under a halved E8M0 or E4M3 scale."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -22,7 +23,11 @@ class Fp4Format(BlockFormat):
 
     kernels = "fp4"
     has_search = True
-    level_range = (-12, 12)
+    level_range, codebook = (-12, 12), tuple(sorted(set(LEVELS)))
+
+    @property
+    def scale_type(self) -> Literal["e4m3", "e8m0"]:
+        return "e8m0" if self.power_of_two_scales else "e4m3"
 
     def uses_importance(self, search: bool = False) -> bool:
         return search

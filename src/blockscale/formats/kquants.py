@@ -29,6 +29,7 @@ class AffineKFormat(BlockFormat):
     plain_trials: Trials
 
     kernels = "affine_k"
+    scale_bits = 6
 
     @property
     def level_range(self) -> tuple[int, int]:
@@ -91,6 +92,7 @@ class SymmetricKFormat(BlockFormat):
     """Q6_K: `(d * c) * (code - 32)`, with a signed byte c for each group of 16."""
 
     kernels = "symmetric_k"
+    scale_bits = 8
     level_range = (-32, 31)
 
     def split(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray, None]:

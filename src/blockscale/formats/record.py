@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -83,6 +83,7 @@ class BlockFormat(Format):
     group_size: int
 
     kernels: ClassVar[str]  # the module of blockscale.kernels.codecs with the fast steps
+    scale_bits: ClassVar[int] = 0  # of a group's whole multiple of the block's scale, where it has one
     has_search: ClassVar[bool] = False  # is there a better encoder than llama.cpp's?
 
     @property
@@ -93,6 +94,15 @@ class BlockFormat(Format):
     def level_range(self) -> tuple[int, int]:
         """The lowest and the highest level."""
         raise NotImplementedError
+
+    @property
+    def codebook(self) -> tuple[int, ...]:
+        """The distinct levels, in rising order."""
+        return tuple(range(self.level_range[0], self.level_range[1] + 1))
+
+    @property
+    def scale_type(self) -> Literal["float16", "e4m3", "e8m0"]:
+        return "float16"
 
     @property
     def zero_point(self) -> int:

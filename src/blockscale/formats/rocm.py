@@ -23,6 +23,7 @@ class RocmFormat(BlockFormat):
     levels: tuple[int, ...]  # by code
 
     kernels = "rocm"
+    scale_type = "e4m3"
 
     @property
     def top(self) -> int:
@@ -31,6 +32,10 @@ class RocmFormat(BlockFormat):
     @property
     def level_range(self) -> tuple[int, int]:
         return min(self.levels), self.top
+
+    @property
+    def codebook(self) -> tuple[int, ...]:
+        return tuple(sorted(set(self.levels)))
 
     def invalid_blocks(self, data: np.ndarray) -> np.ndarray:
         scales = self.blocks(data)["scales"]

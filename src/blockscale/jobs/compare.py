@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,8 @@ from blockscale.evaluation.chunks import read_chunks
 from blockscale.evaluation.scores import Score, evaluate
 from blockscale.files.model import Model
 from blockscale.models.source import open_model
+from blockscale.progress import Observer
 from blockscale.runtime.engine import Engine
-from blockscale.runtime.reporter import Reporter
 from blockscale.tokenizer.tokenizer import Tokenizer
 
 Row = dict[str, Any]
@@ -31,31 +31,24 @@ def compare_models(
     chunks: int | None,
     revision: str | None,
     threads: int | None,
-    reporter: Reporter,
+    observer: Observer,
 ) -> tuple[list[Row], Row | None]:
     """A row for each source, and the base's. The text is checked before any weights are read."""
     models = _opened([*filter(None, [base]), *sources], revision)
     for source, model in models.items():
         for note in model.notes:
-            reporter.warn(f"{source}: {note}")
-    tokens = _shared_chunks(models, text, context, chunks, reporter.warn)
-    engines = {source: Engine(model, threads, reporter.stage("loading")) for source, model in models.items()}
+            observer.warned(f"{source}: {note}")
+    tokens = _shared_chunks(models, text, context, chunks, observer)
+    engines = {source: Engine(model, threads, observer) for source, model in models.items()}
     for source, engine in engines.items():
-        if context > engine.context_length and not engine.max_context:
-            reporter.warn(f"{source} was trained on {engine.context_length:,} tokens, fewer than a chunk")
-    scores, base_score = evaluate(
-        [engines[source] for source in sources],
-        tokens,
-        engines[base] if base else None,
-        reporter.stage("evaluating"),
-    )
+        if context > (trained := engine.network.context_length) and not engine.network.max_context:
+            observer.warned(f"{source} was trained on {trained:,} tokens, fewer than a chunk")
+    scores = evaluate([engines[source] for source in sources], tokens, engines.get(base or ""), observer)
+    rows = {source: _row(source, engine.model, scores[engine]) for source, engine in engines.items()}
     shared: Row = {"context": context, "chunks": len(tokens)}
-    if base_score:
-        shared |= {"base": base, "base_ppl": base_score.perplexity}
-    rows = [
-        _row(source, models[source], score) | shared for source, score in zip(sources, scores, strict=True)
-    ]
-    return rows, _row(base, models[base], base_score) if base and base_score else None
+    if base:
+        shared |= {"base": base, "base_ppl": rows[base]["ppl"]}
+    return [rows[source] | shared for source in sources], rows[base] if base else None
 
 
 def _opened(sources: list[str], revision: str | None) -> dict[str, Model]:
@@ -68,12 +61,12 @@ def _opened(sources: list[str], revision: str | None) -> dict[str, Model]:
 
 
 def _shared_chunks(
-    models: dict[str, Model], text: Path, size: int, count: int | None, warn: Callable[[str], None]
+    models: dict[str, Model], text: Path, size: int, count: int | None, observer: Observer
 ) -> np.ndarray:
     (first, model), *others = models.items()
-    tokens = read_chunks(Tokenizer(model), text, size, count, warn)
+    tokens = read_chunks(Tokenizer(model), text, size, count, observer)
     for source, other in others:
-        if not np.array_equal(tokens, read_chunks(Tokenizer(other), text, size, count, lambda _: None)):
+        if not np.array_equal(tokens, read_chunks(Tokenizer(other), text, size, count, Observer())):
             raise BlockscaleError(
                 f"{source} and {first} tokenize the text differently, so their figures cannot be compared; "
                 "evaluate them separately"

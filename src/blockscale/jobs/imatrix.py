@@ -1,10 +1,12 @@
 """Collect, merge and save importance matrices."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from blockscale.backends.cpu.runner import Runner
 from blockscale.errors import BlockscaleError
 from blockscale.evaluation.chunks import read_chunks
 from blockscale.evaluation.squares import collect_squares
@@ -13,7 +15,7 @@ from blockscale.files.imatrix_writer import gguf_bytes, legacy_bytes
 from blockscale.files.staging.destination import check_destination
 from blockscale.files.staging.whole_output import write_whole
 from blockscale.models.source import open_model
-from blockscale.runtime.reporter import Reporter
+from blockscale.progress import Observer
 from blockscale.tokenizer.tokenizer import Tokenizer
 
 
@@ -32,7 +34,7 @@ def make_imatrix(
     revision: str | None,
     threads: int | None,
     force: bool,
-    reporter: Reporter,
+    observer: Observer,
 ) -> Totals:
     """Write the sum of `in_files` and, given a source and a text, of what the model sees on that text."""
     check_destination(output, force=force, inputs=[*in_files, *filter(None, [text])])
@@ -43,27 +45,19 @@ def make_imatrix(
         model = open_model(source, revision)
         check_destination(output, force=force, inputs=model.files)
         for note in model.notes:
-            reporter.warn(note)
+            observer.warned(note)
         sizes = {tensor.name: tensor.columns * int(np.prod(tensor.shape[:-2])) for tensor in model.tensors}
         for name, sums in totals.sums.items():
             if sizes.get(name, sums.size) != sums.size:
                 raise _another_model(source, name)
         tokens = read_chunks(
-            Tokenizer(model), text, context, chunks, reporter.warn, skip=from_chunk, special=parse_special
+            Tokenizer(model), text, context, chunks, observer, skip=from_chunk, special=parse_special
         )
-        squares = collect_squares(
-            model,
-            tokens,
-            process_output=process_output,
-            threads=threads,
-            progress=reporter.stage("collecting"),
-        )
-        for warning in squares.warnings:
-            reporter.warn(warning)
-        totals = _added(totals, Totals(squares.sums, squares.counts, [text.name], len(tokens)), source)
+        collected = collect_squares(Runner(model, threads), tokens, observer, process_output)
+        totals = _added(totals, replace(collected, datasets=[text.name]), source)
     for name, sums in list(totals.sums.items()):
         if not (sums <= np.finfo(np.float32).max).all():
-            reporter.warn(f"left out {name}, whose sums overflow")
+            observer.warned(f"left out {name}, whose sums overflow")
             del totals.sums[name], totals.counts[name]
     if not any(counts.any() for counts in totals.counts.values()):
         raise BlockscaleError(

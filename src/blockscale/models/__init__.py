@@ -1,1 +1,1 @@
-"""One file per architecture: how its checkpoint maps to GGUF."""
+"""What a model is: how its checkpoint maps to GGUF, and the function that it computes."""

@@ -13,9 +13,9 @@ from blockscale.files.model import Model
 from blockscale.models import architectures
 from blockscale.models.convert.config import Config
 from blockscale.models.convert.mapping import AnyRule
-from blockscale.models.forward.network import Network
-from blockscale.models.forward.settings import Settings
-from blockscale.models.forward.weights import Weights
+from blockscale.models.network import Network
+from blockscale.models.parameters import Parameters
+from blockscale.models.settings import Settings
 
 # GGUF keys, less the architecture's prefix. An int is stored as u32, a float as f32, a list as i32s.
 Hyperparameters = dict[str, int | float | str | list[int]]
@@ -90,11 +90,11 @@ def architecture_for(config: Config) -> type[Architecture]:
     )
 
 
-def network_for(model: Model, weights: Weights) -> Network:
+def network_for(model: Model) -> Network:
     settings = Settings(model)
     for architecture in known_architectures():
         if architecture.name == settings.architecture:
-            return architecture.network(settings, weights)
+            return architecture.network(settings, Parameters(model))
     known = ", ".join(architecture.name for architecture in known_architectures())
     raise UnknownArchitectureError(
         f"{settings.source}: cannot run the architecture {settings.architecture!r} (known: {known})",

@@ -1,1 +1,1 @@
-"""Run a model: generation, evaluation and activation statistics."""
+"""A model in memory: sessions, sampling and generation."""

@@ -1,13 +1,16 @@
 """A model with its tokenizer: text in, and text or logits out."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from blockscale.errors import BlockscaleError
-from blockscale.runtime.engine import Engine, Progress, Session, checked_tokens, load_engine
+from blockscale.progress import Observer
+from blockscale.runtime.decoding import decode
+from blockscale.runtime.engine import Engine, Session, load_engine
 from blockscale.runtime.generation import Generation
 from blockscale.runtime.sampling import Sampling, check_count
 from blockscale.tokenizer.chat_prompt import ChatTemplate, Message
@@ -24,7 +27,7 @@ def load(
     revision: str | None = None,
     context: int | None = None,
     threads: int | None = None,
-    progress: Progress | None = None,
+    progress: Callable[[int, int], None] | None = None,
 ) -> "LanguageModel":
     """Load a GGUF, a checkpoint folder or a hub model. `progress` gets the bytes done and their total.
 
@@ -33,19 +36,31 @@ def load(
     """
     if context is not None:
         check_count("the context", context, 1)
-    return LanguageModel(load_engine(source, revision=revision, threads=threads, progress=progress), context)
+    observer = _Counting(progress) if progress else None
+    return LanguageModel(load_engine(source, revision=revision, threads=threads, observer=observer), context)
+
+
+class _Counting(Observer):
+    def __init__(self, report: Callable[[int, int], None]) -> None:
+        self._report = report
+
+    def started(self, stage: str, done: int, total: int) -> None:
+        self._done, self._total = done, total
+
+    def advanced(self, weights: int) -> None:
+        self._done += weights
+        self._report(self._done, self._total)
 
 
 class LanguageModel:
     """`sampling` stands for the keywords temperature, top_k, top_p, min_p and seed."""
 
     def __init__(self, engine: Engine, context: int | None = None) -> None:
-        self.context = context or min(engine.context_length, _DEFAULT_CONTEXT)
+        trained = engine.network.context_length
+        self.context = context or min(trained, _DEFAULT_CONTEXT)
         self.notes = list(engine.model.notes)
-        if self.context > engine.context_length:
-            self.notes.append(
-                f"the model was trained on {engine.context_length:,} tokens, and gets worse beyond"
-            )
+        if self.context > trained:
+            self.notes.append(f"the model was trained on {trained:,} tokens, and gets worse beyond")
         self._engine = engine
         self._tokenizer = Tokenizer(engine.model)
         # The last generation's cache and the tokens in it. A running generation has taken it out.
@@ -106,30 +121,22 @@ class LanguageModel:
         sampler, starts = Sampling(**sampling), [self._prompt_tokens(prompt) for prompt in prompts]
         results: list[list[int]] = [[] for _ in starts]
         longest = max(map(len, starts), default=self.context)
-        steps = min(max_tokens, self.context - longest)
-        if not steps:
-            return results
-        session = self._engine.session(longest + steps, len(starts))
-        hidden = np.stack([session.feed(tokens, row)[-1] for row, tokens in enumerate(starts)])
+        session = self._engine.session(min(longest + max_tokens, self.context), len(starts))
+
+        def choose(random: np.random.Generator, logits: np.ndarray) -> int | None:
+            token = sampler.choose(logits, random)
+            return token if ignore_end or token not in self._tokenizer.stop_tokens else None
+
         randoms = np.random.default_rng(sampler.seed).spawn(len(starts))
-        running, latest = list(range(len(starts))), [0] * len(starts)
-        for step in range(steps):
-            if step:
-                hidden = session.step(latest)
-            for row, logits in zip(running.copy(), self._engine.logits(hidden[running]), strict=True):
-                latest[row] = sampler.choose(logits, randoms[row])
-                if ignore_end or latest[row] not in self._tokenizer.stop_tokens:
-                    results[row].append(latest[row])
-                else:
-                    running.remove(row)
-            if not running:
-                break
+        for chosen in decode(session, starts, [partial(choose, random) for random in randoms]):
+            for row, token in chosen.items():
+                results[row].append(token)
         return results
 
     def _checked(self, tokens: Sequence[int] | np.ndarray) -> list[int]:
         if np.asarray(tokens, object).ndim != 1 or any(map(np.ndim, tokens)):
             raise BlockscaleError("token ids must be a flat list of whole numbers")
-        return checked_tokens(tokens, self._engine.network).tolist()
+        return self._engine.network.checked_tokens(tokens).tolist()
 
     def _prompt_tokens(self, prompt: Prompt, special: bool = False) -> list[int]:
         tokenizer = self._tokenizer
@@ -173,14 +180,11 @@ class LanguageModel:
         # Recurrent layers cannot rewind, so the cache serves only a prompt that extends it.
         if len(held) >= len(prompt) or prompt[: len(held)] != held:
             session.reset()
-            held = []
-        random, new = np.random.default_rng(sampler.seed), prompt[len(held) :]
+        held, choose = list(prompt), partial(sampler.choose, random=np.random.default_rng(sampler.seed))
         try:
-            while len(held) + len(new) < self.context:
-                logits = self._engine.logits(session.feed(new)[-1:])
-                held += new
-                new = [sampler.choose(logits[0], random)]
-                yield new[0]
+            for chosen in decode(session, [prompt[session.lengths[0] :]], [choose]):
+                yield chosen[0]
+                held.append(chosen[0])
         except GeneratorExit:  # any other exception may have left the cache half written
             self._idle = [(session, held)]
             raise

@@ -10,7 +10,7 @@ from blockscale.runtime.engine import Engine
 
 def tokens_per_second(engine: Engine, count: int, batch: int, repetitions: int) -> float:
     """The median rate of feeding `count` tokens, `batch` at a time, with logits for each batch's last."""
-    tokens = np.random.default_rng(0).integers(engine.vocabulary_size, size=count)
+    tokens = np.random.default_rng(0).integers(engine.network.vocabulary_size, size=count)
     session = engine.session(count)
 
     def seconds() -> float:

@@ -1,19 +1,21 @@
 """Change a sublayer's weights, but not its function, so that they round better.
 
-A matrix's columns are scaled and whatever produces those inputs is scaled back: the norm for the
-matrices that read it, and the rows of V or `ffn_up` for those that follow.
+A matrix's columns are scaled, and whatever produces those inputs is scaled back. The tracer says where
+that is possible; this chooses the scales.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
-from blockscale.calibration.fitting.moments import Energies
+from blockscale.calibration.fitting.moments import Energies, ExpertEnergies
 from blockscale.calibration.fitting.rounding import floored
-from blockscale.calibration.fitting.sublayer import Sublayer
 from blockscale.calibration.tensors import matrices_of, read_floats
+from blockscale.evaluation.layerwise import Streams
 from blockscale.files.model import LazyTensor
 from blockscale.formats import F32
+from blockscale.models.folds import Fold, folds_of
+from blockscale.models.tracer import Node, Trace
 from blockscale.planning.reading import finite_peak
 
 # A column's scale is its input's energy to the first power, over its mean square to the second.
@@ -22,9 +24,6 @@ _WIDEST_SCALE = 8.0
 _SAMPLED_EXPERTS = 8
 # ROCm scale bytes are coarse below this size of weight. A larger gain would risk fp16 activations.
 _COMFORTABLE_RMS, _LARGEST_GAIN = 0.1, 8.0
-
-# By weight name and expert (None for all tokens).
-AllEnergies = Mapping[tuple[str, int | None], Energies]
 
 
 class Folded(LazyTensor):
@@ -44,65 +43,71 @@ class Folded(LazyTensor):
         return values
 
 
-def fold(sublayer: Sublayer, energies: AllEnergies) -> dict[str, Folded]:
-    """The tensors that change."""
-    tensors, changed = sublayer.network.weights.tensors, {}
+def run_and_fold(
+    trace: Trace, streams: Streams, may_change: Callable[[Collection[str]], bool] = lambda _: True
+) -> tuple[Streams, list[str]]:
+    """The streams after the sublayer, and the names of the tensors that scales were then folded into."""
+    weights, folds = streams.runner.weights, folds_of(trace, streams.runner.structure.shared)
+    energies = {value.unspread: ExpertEnergies(value) for fold in folds for value in fold.feeds}
+    after = streams.after(trace, {value: own.add for value, own in energies.items()})
+
+    changed: dict[str, Folded] = {}
 
     def folded(name: str) -> Folded:
         if name not in changed:
-            changed[name] = Folded(tensors[name])
+            changed[name] = Folded(weights.tensors[name])
         return changed[name]
 
-    for name in sublayer.exits:
-        for matrix in range(matrices_of(tensors[name])):
-            found = energies.get((name, None)) or energies.get((name, matrix))
-            if found and found.tokens:
-                _fold_exit(sublayer, name, matrix, found.sums, folded)
-
-    entries = [folded(name) for name in sublayer.entries]
-    inputs = next(energies[name, None] for name in sublayer.entries if (name, None) in energies)
-    squares, spread = [], np.zeros(len(inputs.sums))
-    for entry in entries:
-        count = len(entry.row_scales)
-        squares.append(own := _column_squares(entry, range(0, count, -(-count // _SAMPLED_EXPERTS))))
-        spread += own / (own.mean() or 1) * min(entry.rows, entry.columns)
-    scales = _scales(inputs.sums, spread, _NORM_POWERS) * _gain(min(own.mean() for own in squares))
-    for entry in entries:
-        entry.column_scales *= scales
-    for part in ("weight", "bias"):
-        if f"{sublayer.norm}.{part}" in tensors:
-            folded(f"{sublayer.norm}.{part}").column_scales /= scales
-    return changed
+    for fold in reversed(folds):  # a matrix's columns are judged under its final row scales
+        for expert in range(fold.source.parameters[0].shape[0]) if fold.source.op == "experts" else [None]:
+            seen = {value: energies[value.unspread].of(expert) for value in fold.feeds}
+            if all(own.tokens for own in seen.values()):
+                _fold(trace, fold, expert, seen, folded)
+    if not may_change(changed):
+        return after, []
+    for tensor in changed.values():
+        weights.replace(tensor)
+    return after, list(changed)
 
 
-def _fold_exit(
-    sublayer: Sublayer, name: str, matrix: int, energies: np.ndarray, folded: Callable[[str], Folded]
+def _fold(
+    trace: Trace,
+    fold: Fold,
+    expert: int | None,
+    seen: Mapping[Node, Energies],
+    folded: Callable[[str], Folded],
 ) -> None:
-    network, block = sublayer.network, f"blk.{sublayer.index}"
-    weights, columns = network.weights, np.arange(len(energies))
-    # Which row of the producer feeds each column.
-    if "ssm_out" in name:
-        producer = f"{block}.ssm_norm"
-        feeds = columns % weights.tensors[f"{producer}.weight"].columns
-    elif "attn_output" in name:
-        producer = f"{block}.attn_v" if f"{block}.attn_v.weight" in weights else f"{block}.attn_qkv"
-        head, within = np.divmod(columns, network.head_size)
-        feeds = head // (network.heads // network.kv_heads) * network.head_size + within
-    elif name.replace("down", "gate") in weights:
-        producer, feeds = name.replace("down", "up").removesuffix(".weight"), columns
-    else:  # nothing passes through an activation unchanged
-        return
+    """Of one expert, or else of all."""
+    readers = [
+        (folded(own.name), feeds) for value, feeds in fold.feeds.items() for own in trace.readers[value]
+    ]
+    spread, mean_squares = np.zeros(len(fold.rows)), []
+    for reader, feeds in readers:
+        count = len(reader.row_scales)
+        squares = _column_squares(
+            reader, range(0, count, -(-count // _SAMPLED_EXPERTS)) if expert is None else [expert]
+        )
+        mean_squares.append(squares.mean())
+        spread += (
+            np.bincount(feeds, squares, len(spread))
+            / (squares.mean() or 1)
+            * min(reader.rows, reader.columns)
+        )
+    inputs = {
+        value.unspread: np.bincount(feeds, seen[value].sums, len(spread))
+        for value, feeds in fold.feeds.items()
+    }
+    is_norms_own = fold.source in inputs and not fold.source.is_product
+    powers = _NORM_POWERS if is_norms_own else _MIXER_POWERS if trace.sublayer.caches else _FFN_POWERS
+    scales = _scales(np.sum(list(inputs.values()), axis=0), spread, powers) * _gain(min(mean_squares))
 
-    consumer = folded(name)
-    squares = _column_squares(consumer, [matrix])
-    powers = _FFN_POWERS if sublayer.half else _MIXER_POWERS
-    scales = _scales(np.bincount(feeds, energies), np.bincount(feeds, squares), powers)
-    scales *= _gain(squares.mean())
-    consumer.column_scales[matrix] *= scales[feeds]
-    for part in ("weight", "bias"):
-        if f"{producer}.{part}" in weights:
-            tensor = folded(f"{producer}.{part}")
-            (tensor.row_scales if tensor.rows > 1 else tensor.column_scales)[matrix, -len(scales) :] /= scales
+    matrices = slice(None) if expert is None else expert
+    for reader, feeds in readers:
+        reader.column_scales[matrices] *= scales[feeds]
+    for name, shape in fold.source.parameters:
+        (folded(name).row_scales if len(shape) > 1 else folded(name).column_scales)[matrices, fold.rows] /= (
+            scales
+        )
 
 
 def _column_squares(tensor: Folded, matrices: Sequence[int]) -> np.ndarray:

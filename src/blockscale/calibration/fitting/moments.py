@@ -1,9 +1,12 @@
 """What calibration learns of a matrix's inputs: their second moments, and their bearing on a miss."""
 
+from collections import defaultdict
+
 import numpy as np
 
 from blockscale.formats import BF16
 from blockscale.kernels.codec import encode_rows
+from blockscale.models.tracer import Node
 from blockscale.ops.matmul import product
 
 _LARGEST_ENERGY = 1e30
@@ -42,6 +45,27 @@ class Energies:
         usable = x if weights.all() else np.where(weights[:, None] > 0, x, 0)
         self.sums += np.einsum("i,ij,ij->j", weights, usable, usable)
         self.tokens += int(np.count_nonzero(weights))
+
+
+class ExpertEnergies:
+    """Those of a value: for each expert if it is routed."""
+
+    def __init__(self, value: Node) -> None:
+        self._columns = value.shape[0]
+        self._found: dict[int | None, Energies] = defaultdict(lambda: Energies(self._columns))
+
+    def add(self, x: np.ndarray, expert: int | None) -> None:
+        self._found[expert].add(x)
+
+    def of(self, expert: int | None) -> Energies:
+        """None stands for all tokens."""
+        if expert is not None:
+            return self._found[expert]
+        total = Energies(self._columns)
+        for own in self._found.values():
+            total.sums += own.sums
+            total.tokens += own.tokens
+        return total
 
 
 class Moments:

@@ -4,20 +4,15 @@ A matrix is fitted on the inputs that the already quantized layers give it, towa
 the original model. So it also makes up for some of the error before it.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
-from blockscale.calibration.fitting.folding import fold
-from blockscale.calibration.fitting.moments import Energies, Moments
+from blockscale.calibration.fitting.moments import ExpertEnergies, Moments
 from blockscale.calibration.fitting.rounding import Hessian, floored
-from blockscale.calibration.fitting.sublayer import Sublayer, is_routed
-from blockscale.calibration.tensors import matrices_of
-from blockscale.evaluation.layerwise import Recorder, run_batches, run_chunks
-from blockscale.models.forward.network import EMBEDDING, Network
+from blockscale.evaluation.layerwise import Streams
+from blockscale.models.tracer import Node, Trace
 
 _EXPERT_MOMENTS_BYTES = 2**29  # more experts than fit in this take several passes
 _LOOK_UP_SHARE = 0.3  # of the median input energy, added to a tied head's Hessian
@@ -36,74 +31,69 @@ class Problem:
     shift: np.ndarray | None = None
 
 
-class Original(NamedTuple):
-    """The original model's residual stream around a sublayer."""
-
-    before: np.ndarray
-    after: np.ndarray
-
-
-def run_and_fold(
-    sublayer: Sublayer, original: Original, may_change: Callable[[Collection[str]], bool] = lambda _: True
-) -> list[str]:
-    """Fill `original.after`. Then fold scales into the weights, and name those that changed."""
-    energies: dict[tuple[str, int | None], Energies] = {}
-    watched = {
-        *sublayer.exits,
-        next(name for name in sublayer.entries if not is_routed(name) and "inp_" not in name),
-    }
-
-    def watch(name: str, x: np.ndarray, expert: int | None) -> None:
-        if name in watched:
-            energies.setdefault((name, expert), Energies(x.shape[1])).add(x)
-
-    run_chunks(sublayer.network, sublayer.record, original.before, out=original.after, watcher=watch)
-    changed = fold(sublayer, energies)
-    if not may_change(changed):
-        return []
-    for tensor in changed.values():
-        sublayer.network.weights.replace(tensor)
-    return list(changed)
-
-
 def stages(
-    sublayer: Sublayer, stream: np.ndarray, original: Original | None = None
+    trace: Trace, streams: Streams, before: Streams | None = None, after: Streams | None = None
 ) -> Iterator[list[Problem]]:
-    """Each stage is measured when it is asked for, with the weights as the caller has left them."""
-    network = sublayer.network
-    hessian, transform = _normed_inputs(network, sublayer.record_norm, stream, original and original.before)
-    yield [Problem(name, 0, hessian, None, transform) for name in sublayer.entries if not is_routed(name)]
-    if routed := [name for name in sublayer.entries if is_routed(name)]:
-        yield _routed_entries(sublayer, routed, stream, hessian)
-    del hessian, transform
-    for name in sublayer.exits:
-        if is_routed(name):
-            yield from _routed_exits(sublayer, name, stream)
+    """Each stage is measured when it is asked for, with the weights as the caller has left them.
+
+    `before` and `after` are the original model's streams around the sublayer.
+    """
+    for value in dict.fromkeys(value.unspread for value in trace.readers):
+        if value.routing:
+            yield from _routed_stages(trace, value, streams)
         else:
-            aim = original.after if original and sublayer.exit_adds_directly else None
-            yield [watched_problem(network, sublayer.record, name, stream, aim=aim)]
+            yield from _stages_of(trace, value, streams, before, after)
 
 
-def head_problem(network: Network, stream: np.ndarray, original: np.ndarray | None = None) -> Problem:
+def head_problem(streams: Streams, original: Streams | None = None) -> Problem:
     """A tied head is also looked up, so every direction counts, and it must stay near its weights."""
-    if network.head_name != EMBEDDING:
-        hessian, transform = _normed_inputs(network, network.final_norm, stream, original)
-        return Problem(network.head_name, 0, hessian, None, transform)
-    return Problem(EMBEDDING, 0, _normed_inputs(network, network.final_norm, stream, None, _LOOK_UP_SHARE)[0])
+    structure = streams.runner.structure
+    [matrix] = structure.to_logits.matrices
+    if matrix in structure.tables:
+        return Problem(matrix.name, 0, _solved(_moments(structure.to_hidden, streams), _LOOK_UP_SHARE)[0])
+    hessian, transform = _solved(_moments(structure.to_hidden, streams, original))
+    return Problem(matrix.name, 0, hessian, transform=transform)
 
 
-def watched_problem(
-    network: Network, record: Recorder, name: str, *streams: np.ndarray, aim: np.ndarray | None = None
-) -> Problem:
-    """With `aim`, the matrix is to close the gap between that and what `record` gives."""
-    moments, inputs = Moments(network.weights.tensors[name].columns, network.weights.threads), {}
-    for place, result in run_batches(
-        network, record, *streams, watcher=lambda name, x, _: inputs.update({name: x})
-    ):
+def _stages_of(
+    trace: Trace, value: Node, streams: Streams, before: Streams | None, after: Streams | None
+) -> Iterator[list[Problem]]:
+    """The matrices that read a value, then the experts that it is spread to."""
+    names, making = [matrix.name for matrix in trace.readers.get(value, [])], trace.giving(value)
+    if after and (place := _stream_updated_from(trace, value)) is not None:
+        moments = Moments(value.shape[0], streams.runner.threads)
+        for batch, (x, result) in streams.batches(trace.giving(value, trace.outputs[place])):
+            with np.errstate(all="ignore"):
+                moments.add(x, after.arrays[place][batch] - result)
+        hessian, shift = _solved(moments)
+        del moments
+        yield [Problem(names[0], 0, hessian, shift=shift)]
+    else:  # the original inputs can be had again only where no matrix, which is rounded by now, made them
+        hessian, transform = _solved(_moments(making, streams, None if making.matrices else before))
+        yield [Problem(name, 0, hessian, transform=transform) for name in names]
+    for spread in (own for own in trace.readers if own is not value and own.unspread is value):
+        yield _spread_problems(trace, spread, streams, hessian)
+
+
+def _stream_updated_from(trace: Trace, value: Node) -> int | None:
+    """The output to which the value's only matrix makes the sublayer's whole change, if there is one."""
+    for place, output in enumerate(trace.outputs):
+        terms = [term for term in (output.operands if output.op == "add" else [output]) if term.op != "input"]
+        if [(term.op, *term.operands) for term in terms] == [("linear", value)] and len(
+            trace.readers[value]
+        ) == 1:
+            return place
+    return None
+
+
+def _moments(making: Trace, streams: Streams, original: Streams | None = None) -> Moments:
+    """Of the trace's one output, and of how it misses the original model's."""
+    moments = Moments(making.outputs[0].shape[0], streams.runner.threads)
+    originals = original.batches(making) if original else None
+    for _, (x,) in streams.batches(making):
         with np.errstate(all="ignore"):
-            moments.add(inputs[name], None if aim is None else aim[place] - result)
-    hessian, solution = _solved(moments)
-    return Problem(name, 0, hessian, shift=None if solution is None else solution.T)
+            moments.add(x, next(originals)[1][0] - x if originals else None)
+    return moments
 
 
 def _solved(moments: Moments, uniform: float = 0.0) -> tuple[Hessian | None, np.ndarray | None]:
@@ -113,57 +103,38 @@ def _solved(moments: Moments, uniform: float = 0.0) -> tuple[Hessian | None, np.
     if uniform:
         squares[np.diag_indices_from(squares)] += uniform * np.median(squares.diagonal())
     hessian = Hessian(squares, moments.tokens, moments.overflowed)
-    return hessian, None if bearing is None else hessian.solve(bearing)
+    return hessian, None if bearing is None else hessian.solve(bearing).T
 
 
-def _normed_inputs(
-    network: Network, record: Recorder, stream: np.ndarray, original: np.ndarray | None, uniform: float = 0.0
-) -> tuple[Hessian | None, np.ndarray | None]:
-    moments = Moments(network.width, network.weights.threads)
-    originals = None if original is None else run_batches(network, record, original)
-    for _, x in run_batches(network, record, stream):
-        with np.errstate(all="ignore"):
-            moments.add(x, None if originals is None else next(originals)[1] - x)
-    hessian, solution = _solved(moments, uniform)
-    return hessian, None if solution is None else solution.T
-
-
-def _routed_entries(
-    sublayer: Sublayer, names: list[str], stream: np.ndarray, shared: Hessian | None
-) -> list[Problem]:
+def _spread_problems(trace: Trace, value: Node, streams: Streams, shared: Hessian | None) -> list[Problem]:
     """The experts share the correlations of all tokens, which bounds the memory, and have their own sizes."""
-    network = sublayer.network
-    seen: dict[int | None, Energies] = defaultdict(lambda: Energies(network.width))
-    run_chunks(
-        network,
-        sublayer.record,
-        stream,
-        watcher=lambda name, x, expert: seen[expert].add(x) if name == names[0] else None,
-    )
-    tokens = sum(own.tokens for own in seen.values())
-    usual = floored(sum((own.sums for own in seen.values()), np.zeros(network.width)) / max(1, tokens))
-    problems = []
-    for expert in range(network.experts):
-        own = seen[expert]
+    matrices, seen = trace.readers[value], ExpertEnergies(value)
+    streams.watch(trace, {value: seen.add})
+    total = seen.of(None)
+    usual, problems = floored(total.sums / max(1, total.tokens)), []
+    for expert in range(matrices[0].shape[0]):
+        own = seen.of(expert)
         gains = np.sqrt((own.sums / usual + _PRIOR_TOKENS) / (own.tokens + _PRIOR_TOKENS))
-        problems += [Problem(name, expert, shared if own.tokens else None, gains) for name in names]
+        problems += [
+            Problem(matrix.name, expert, shared if own.tokens else None, gains) for matrix in matrices
+        ]
     return problems
 
 
-def _routed_exits(sublayer: Sublayer, name: str, stream: np.ndarray) -> Iterator[list[Problem]]:
-    network, tensor = sublayer.network, sublayer.network.weights.tensors[name]
-    at_once = max(
-        1, _EXPERT_MOMENTS_BYTES // (4 * tensor.columns * (tensor.columns + Moments.TOKENS_PER_PRODUCT))
-    )
-    for first in range(0, matrices_of(tensor), at_once):
-        experts = range(first, min(first + at_once, matrices_of(tensor)))
+def _routed_stages(trace: Trace, value: Node, streams: Streams) -> Iterator[list[Problem]]:
+    """For a value that each expert has made for itself."""
+    matrices, columns = trace.readers[value], value.shape[0]
+    at_once = max(1, _EXPERT_MOMENTS_BYTES // (4 * columns * (columns + Moments.TOKENS_PER_PRODUCT)))
+    for first in range(0, matrices[0].shape[0], at_once):
+        experts = range(matrices[0].shape[0])[first : first + at_once]
         moments: dict[int | None, Moments] = {
-            expert: Moments(tensor.columns, network.weights.threads) for expert in experts
+            expert: Moments(columns, streams.runner.threads) for expert in experts
         }
 
-        def watch(watched: str, x: np.ndarray, expert: int | None, moments: dict = moments) -> None:
-            if watched == name and expert in moments:
+        def add(x: np.ndarray, expert: int | None, moments: dict = moments) -> None:
+            if expert in moments:
                 moments[expert].add(x)
 
-        run_chunks(network, sublayer.record, stream, watcher=watch)
-        yield [Problem(name, expert, _solved(moments.pop(expert))[0]) for expert in experts]
+        streams.watch(trace, {value: add})
+        hessians = {expert: _solved(moments.pop(expert))[0] for expert in experts}
+        yield [Problem(matrix.name, expert, hessians[expert]) for matrix in matrices for expert in experts]

@@ -74,7 +74,7 @@ class Hessian:
         return solution * (_CORRECTION / self.sizes[:, None])
 
     def factor(self, fmt: BlockFormat) -> Factor:
-        return self._factor((fmt.group_size, 256) if fmt.block_size == 256 else (fmt.group_size,))
+        return self._factor((fmt.group_size, fmt.block_size) if fmt.scale_bits else (fmt.group_size,))
 
     def common_factor(self) -> Factor:
         """One that serves every type, if not quite as well as its own."""

@@ -3,31 +3,23 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
-from blockscale.calibration.fitting.problems import (
-    Original,
-    Problem,
-    head_problem,
-    run_and_fold,
-    stages,
-    watched_problem,
-)
+from blockscale.backends.cpu.runner import Runner
+from blockscale.calibration.fitting.folding import run_and_fold
+from blockscale.calibration.fitting.problems import Problem, head_problem, stages
 from blockscale.calibration.fitting.solving import solve
-from blockscale.calibration.fitting.sublayer import Sublayer
 from blockscale.calibration.store import Store, StoredTensor
 from blockscale.calibration.tensors import matrices_of, read_floats
-from blockscale.evaluation.layerwise import embed_chunks, mtp_streams, run_chunks
+from blockscale.evaluation.layerwise import Streams, walk
 from blockscale.executor import Executor
 from blockscale.files.model import LazyTensor, Model
 from blockscale.formats import F32, BlockFormat, FloatFormat
 from blockscale.kernels.codec import largest_magnitude
-from blockscale.models.architecture import network_for
-from blockscale.models.forward.graph import Graph
-from blockscale.models.forward.weights import Weights
+from blockscale.models.tracer import Trace
 from blockscale.planning.plan import PlannedTensor
 from blockscale.planning.tensor_scales import Scales
 from blockscale.progress import Observer
@@ -53,62 +45,39 @@ class Fitter:
         executor: Executor,
         observer: Observer,
     ) -> None:
-        network = network_for(model, Weights(model, threads))
-        self.network, self.weights, self.planned = network, network.weights, planned
+        self.runner = Runner(model, threads)
+        self.weights, self.planned = self.runner.weights, planned
         self.store, self.executor, self.observer = store, executor, observer
         self.fitted = Fitted()
 
     def fit(self, chunks: np.ndarray) -> Fitted:
-        network = self.network
-        mtp = range(network.layers, network.layers + (network.mtp_layers if chunks.shape[1] > 1 else 0))
-        done = sum(bool(self.store.finished(f"{i}.{half}")) for i in range(mtp.stop) for half in (0, 1))
-        self.observer.started("Calibrating", done, 2 * mtp.stop + 1)
-        original = embed_chunks(network, chunks)
-        stream = original.copy()
-        for index in range(network.layers):
-            original = self._block(index, original, stream)
-        for index in mtp:
-            self._mtp_block(index, chunks, original, stream)
-        if self._is_rounded(network.head_name):
-            self._unit("head", lambda: ([[head_problem(network, stream, original)]], []))
+        structure = self.runner.structure
+        count = len(structure.sublayers if chunks.shape[1] > 1 else structure.body)
+        done = sum(bool(self.store.finished(str(number))) for number in range(count))
+        self.observer.started("Calibrating", done, count + 1)
+        original = Streams.embedded(self.runner, chunks)
+        quantized = original.copy()
+        for number, (trace, both) in enumerate(walk(original, quantized, mtp=True)):
+            self._sublayer(str(number), trace, *both)
+        if self._is_rounded(structure.to_logits.matrices[0].name):
+            self._unit("head", lambda: ([[head_problem(quantized, original)]], []))
         rest = [name for name in self.planned if self._is_rounded(name) and name not in self.fitted.tensors]
         self._unit("rest", lambda: ([], rest))
         self.observer.advanced(1)
         return self.fitted
 
-    def _block(self, index: int, original: np.ndarray, stream: np.ndarray) -> np.ndarray:
-        """Advance `stream` in place, and give the original stream after the block."""
-        around = Original(original, np.empty_like(original))
-        for half in (0, 1):
-            sublayer = Sublayer(self.network, index, half)
+    def _sublayer(self, unit: str, trace: Trace, original: Streams, quantized: Streams) -> None:
+        def pose() -> tuple[Iterable[list[Problem]], list[str]]:
+            before = replace(original)
+            after, changed = run_and_fold(trace, before, self._may_fold)
+            original.arrays = after.arrays
+            return stages(trace, quantized, before, after), changed
 
-            def pose(
-                sublayer: Sublayer = sublayer, around: Original = around
-            ) -> tuple[Iterable[list[Problem]], list[str]]:
-                changed = run_and_fold(sublayer, around, self._may_fold)
-                return stages(sublayer, stream, around), changed
-
-            resumed = self.store.finished(f"{index}.{half}")
-            if resumed:
-                run_chunks(self.network, sublayer.record, around.before, out=around.after)
-            self._unit(f"{index}.{half}", pose)
-            run_chunks(self.network, sublayer.record, stream, out=stream)
-            self.weights.unload()
-            self.observer.advanced(not resumed)
-            around = Original(around.after, around.before)
-        return around.before
-
-    def _mtp_block(self, index: int, chunks: np.ndarray, original: np.ndarray, stream: np.ndarray) -> None:
-        network, name = self.network, f"blk.{index}.nextn.eh_proj.weight"
-
-        def enter(g: Graph, embedded: np.ndarray, x: np.ndarray) -> np.ndarray:
-            return network.mtp_input(g, index, embedded, network.final_norm(g, x))
-
-        theirs, ours = mtp_streams(network, chunks, original), mtp_streams(network, chunks, stream)
-        run_chunks(network, enter, *theirs, out=theirs[0])
-        self._unit(name, lambda: ([[watched_problem(network, enter, name, *ours, aim=theirs[0])]], []))
-        run_chunks(network, enter, *ours, out=ours[0])
-        self._block(index, theirs[0], ours[0])
+        if resumed := self.store.finished(unit):
+            original.advance(trace)
+        self._unit(unit, pose)
+        quantized.advance(trace)
+        self.observer.advanced(not resumed)
 
     def _may_fold(self, names: Collection[str]) -> bool:
         """Not if it would round the codes of a tensor that keeps its type a second time."""

@@ -6,26 +6,25 @@ shared out by how much each disturbs the residual stream. Other types cost more 
 to their Hessian-weighted error on a sample of rows.
 """
 
-import copy
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 
-from blockscale.calibration.divergence import divergences
-from blockscale.calibration.fitting.problems import Original, Problem, head_problem, run_and_fold, stages
+from blockscale.backends.cpu.runner import Runner
+from blockscale.calibration.fitting.folding import run_and_fold
+from blockscale.calibration.fitting.problems import Problem, head_problem, stages
 from blockscale.calibration.fitting.rounding import Factor, plain_factor, round_rows
 from blockscale.calibration.fitting.solving import solve
-from blockscale.calibration.fitting.sublayer import Sublayer
 from blockscale.calibration.tensors import HeldTensor, matrices_of, read_floats
-from blockscale.evaluation.layerwise import block_recorder, embed_chunks, run_chunks
+from blockscale.evaluation.divergence import divergences
+from blockscale.evaluation.layerwise import Streams, through_body, walk
 from blockscale.executor import Executor
 from blockscale.files.model import LazyTensor, Model
 from blockscale.formats import Q4_0_ROCMFP4, BlockFormat, Format
-from blockscale.models.architecture import network_for
-from blockscale.models.forward.network import EMBEDDING
-from blockscale.models.forward.weights import Weights
+from blockscale.models.tracer import Trace
 from blockscale.planning.roles import is_eligible
 from blockscale.progress import Observer
 
@@ -41,31 +40,24 @@ class Survey:
     def __init__(
         self, model: Model, types: Sequence[Format], threads: int, executor: Executor, observer: Observer
     ) -> None:
-        network = network_for(model, Weights(model, threads))
-        self.network, self.weights, self.executor, self.observer = (
-            network,
-            network.weights,
-            executor,
-            observer,
-        )
+        self.runner, self.executor, self.observer = Runner(model, threads), executor, observer
+        self.weights = self.runner.weights
         self.types = list(dict.fromkeys([PROBE, *(fmt for fmt in types if isinstance(fmt, BlockFormat))]))
         self._losses: dict[str, dict[str, float]] = {}
-        self._streams: dict[str, np.ndarray] = {}  # by kind and span
-        self._disturbances: dict[str, dict[str, float]] = defaultdict(dict)  # by stream, then tensor
+        self._streams: dict[Hashable, Streams] = {}  # by kind and span
+        self._disturbances: dict[Hashable, dict[str, float]] = defaultdict(dict)  # by stream, then tensor
 
     def measure(self, chunks: np.ndarray) -> Costs:
-        network, length = self.network, min(chunks.shape[1], _PROBE_LENGTH)
+        length = min(chunks.shape[1], _PROBE_LENGTH)
         fitting = chunks[_spread(len(chunks), SURVEY_TOKENS // chunks.shape[1])]
         # Between the chunks that are fitted on, where there are enough.
         probing = np.roll(chunks, -1, axis=0)[_spread(len(chunks), PROBE_TOKENS // length), :length]
-        self.observer.started("Surveying", 0, 2 * network.layers + 2)
-        stream, clean = embed_chunks(network, fitting), embed_chunks(network, probing)
-        for index in range(network.layers):
-            for half in (0, 1):
-                stream, clean = self._sublayer(Sublayer(network, index, half), stream, clean)
-                self.weights.unload()
-                self.observer.advanced(1)
-        joint = self._joint_costs(probing, stream, clean)
+        self.observer.started("Surveying", 0, len(self.runner.structure.body) + 2)
+        streams, clean = (Streams.embedded(self.runner, own) for own in (fitting, probing))
+        for trace, _ in walk(streams, clean):
+            self._sublayer(trace, streams, clean)
+            self.observer.advanced(1)
+        joint = self._joint_costs(streams, clean)
         self.observer.advanced(2)
 
         costs = {}
@@ -76,63 +68,45 @@ class Survey:
                 costs[name] = {type_name: own * loss for type_name, loss in losses.items()}
         return costs
 
-    def _sublayer(
-        self, sublayer: Sublayer, stream: np.ndarray, clean: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        around = Original(stream, np.empty_like(stream))
+    def _sublayer(self, trace: Trace, streams: Streams, clean: Streams) -> None:
         unfolded = dict(self.weights.tensors)
-        run_and_fold(sublayer, around)
-        probes = self._probes(stages(sublayer, stream))
-        keys = {name: f"{name.split('.')[2]} {self._span(sublayer.index)}" for name in probes}
-
-        def advanced(*streams: np.ndarray) -> list[np.ndarray]:
-            together = np.concatenate(streams)
-            run_chunks(self.network, sublayer.record, together, out=together)
-            return np.split(together, len(streams))
-
-        bystanders = [key for key in self._streams if key not in keys.values()]
-        after, *moved = advanced(clean, *(self._streams[key] for key in bystanders))
-        self._streams |= dict(zip(bystanders, moved, strict=True))
-        for name, probe in probes.items():
-            key, exact = keys[name], self.weights.tensors[name]
-            self.weights.replace(probe)
-            results = advanced(clean, *([self._streams[key]] if key in self._streams else []))
-            self.weights.replace(exact)
-            self._streams[key] = results[-1]
-            with np.errstate(all="ignore"):
-                relative = np.square(results[0] - after).sum(axis=2) / np.square(after).sum(axis=2)
-            self._disturbances[key][name] = float(np.nan_to_num(relative, posinf=0).mean())
-        self.weights.tensors = unfolded
-        return around.after, after
+        after, _ = run_and_fold(trace, streams)
+        probes, sublayer = self._probes(stages(trace, streams)), trace.sublayer
+        # A matrix's kind is its place in a sublayer's function.
+        keys = {
+            matrix.name: (sublayer.function, place, self._span(sublayer.layer))
+            for place, matrix in enumerate(trace.matrices)
+            if matrix.name in probes
+        }
+        exact = clean.after(trace)
+        for key in self._streams.keys() - keys.values():
+            self._streams[key].advance(trace)
+        for name, key in keys.items():
+            unrounded = self.weights.tensors[name]
+            self.weights.replace(probes[name])
+            disturbed = clean.after(trace)
+            self._streams[key] = self._streams[key].after(trace) if key in self._streams else disturbed
+            self.weights.replace(unrounded)
+            self._disturbances[key][name] = _relative_change(disturbed, exact)
+        self.weights.tensors, streams.arrays, clean.arrays = unfolded, after.arrays, exact.arrays
 
     def _span(self, index: int) -> int:
-        middle = self.network.layers - 2
+        middle = self.runner.network.layers - 2
         return -1 if index == 0 else MIDDLE_SPANS if index > middle else (index - 1) * MIDDLE_SPANS // middle
 
-    def _joint_costs(self, probing: np.ndarray, stream: np.ndarray, clean: np.ndarray) -> dict[str, float]:
-        network = self.network
-        tables = [head_problem(network, stream), *[Problem(EMBEDDING)] * (network.head_name != EMBEDDING)]
-        heads = dict.fromkeys(self._streams, network)
-        for name, probe in self._probes([tables]).items():
-            heads[name] = other = copy.copy(network)
-            other.weights = network.weights.with_tensor(probe)
+    def _joint_costs(self, streams: Streams, clean: Streams) -> dict[Hashable, float]:
+        model, head = self.runner.model, head_problem(streams)
+        tables = [table.name for table in self.runner.structure.tables]
+        for name, probe in self._probes(
+            [[head, *(Problem(own) for own in tables if own != head.name)]]
+        ).items():
+            other = Runner(model, self.runner.threads)
+            other.weights.replace(probe)
             self._disturbances[name][name] = 1.0
-            self._streams[name] = embed_chunks(other, probing) if name == EMBEDDING else clean.copy()
-        if EMBEDDING in heads:
-            for index in range(network.layers):
-                run_chunks(
-                    network,
-                    block_recorder(network, index),
-                    self._streams[EMBEDDING],
-                    out=self._streams[EMBEDDING],
-                )
-                self.weights.unload()
-        for own in (clean, *self._streams.values()):
-            run_chunks(network, network.final_norm, own, out=own)
-        others = [(heads[key], own.reshape(-1, network.width)) for key, own in self._streams.items()]
-        found = np.nan_to_num(
-            divergences(network, clean.reshape(-1, network.width), others), nan=10, posinf=10
-        )
+            self._streams[name] = (
+                through_body(other, clean.chunks) if name in tables else replace(clean.copy(), runner=other)
+            )
+        found = np.nan_to_num(divergences(clean, list(self._streams.values())), nan=10, posinf=10)
         return dict(zip(self._streams, (found.sum(axis=1) / max(found.shape[1], 1)).tolist(), strict=True))
 
     def _probes(self, all_stages: Iterable[list[Problem]]) -> dict[str, LazyTensor]:
@@ -155,7 +129,7 @@ class Survey:
 
     def _has_a_choice(self, tensor: LazyTensor) -> bool:
         return tensor.columns % PROBE.block_size == 0 and is_eligible(
-            tensor, self.network.settings.architecture
+            tensor, self.runner.network.settings.architecture
         )
 
     def _sample_losses(self, problem: Problem) -> dict[str, float]:
@@ -167,6 +141,13 @@ class Survey:
         factor = problem.hessian.common_factor() if problem.hessian else plain_factor(tensor.columns)
         with closing(self.executor.map(_loss, ((rows, fmt, factor) for fmt in types))) as losses:
             return {fmt.name: loss for fmt, loss in zip(types, losses, strict=True)}
+
+
+def _relative_change(streams: Streams, exact: Streams) -> float:
+    with np.errstate(all="ignore"):
+        change = sum(np.square(x - y).sum(axis=2) for x, y in zip(streams.arrays, exact.arrays, strict=True))
+        relative = change / sum(np.square(y).sum(axis=2) for y in exact.arrays)
+    return float(np.nan_to_num(relative, posinf=0).mean())
 
 
 def _loss(task: tuple[np.ndarray, BlockFormat, Factor]) -> float:

@@ -1,7 +1,6 @@
 """The tokens to calibrate on: from the user's file, or written by the model."""
 
 from array import array
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -22,21 +21,21 @@ _SHORTEST_CHUNK = 32  # that a short text is cut into
 
 
 def calibration_chunks(
-    model: Model, options: Options, length: int, threads: int, observer: Observer, warn: Callable[[str], None]
+    model: Model, options: Options, length: int, threads: int, observer: Observer
 ) -> tuple[np.ndarray, np.ndarray]:
     """[chunks, at most `length`] token ids to fit on, and other chunks to judge on."""
     count = -(-options.tokens // length)
     if options.text is None:
         chunks = write_chunks(model, count + _HELD_OUT_CHUNKS, length, options.seed, threads, observer)
     else:
-        chunks = _read_chunks(model, options.text, count + _HELD_OUT_CHUNKS, length, warn)
+        chunks = _read_chunks(model, options.text, count + _HELD_OUT_CHUNKS, length, observer)
     held = min(_HELD_OUT_CHUNKS, max(len(chunks) - count, len(chunks) // _HELD_OUT_SHARE))
     if chunks.shape[1] < length:
         held = len(chunks) // _HELD_OUT_SHARE
     is_held = np.isin(np.arange(len(chunks)), (2 * np.arange(held) + 1) * len(chunks) // max(2 * held, 1))
     fitting = chunks[~is_held]
     if fitting.size < options.tokens:
-        warn(
+        observer.warned(
             f"{options.text} gives only {fitting.size:,} of the {options.tokens:,} tokens to calibrate on"
             f"{'' if held else ', and none to check the result on'}; a longer text gives a better model"
         )
@@ -60,12 +59,10 @@ def with_sampler(model: Model, chunks: np.ndarray) -> np.ndarray:
     return mixed
 
 
-def _read_chunks(
-    model: Model, path: Path, count: int, length: int, warn: Callable[[str], None]
-) -> np.ndarray:
+def _read_chunks(model: Model, path: Path, count: int, length: int, observer: Observer) -> np.ndarray:
     """At most `count`, at even distances through the file. Only those parts are tokenized."""
-    total = sum(passage.characters for passage in read_passages(path, warn))
-    encoder, ids = _Encoder(model, warn), array("i")
+    total = sum(passage.characters for passage in read_passages(path, observer.warned))
+    encoder, ids = _Encoder(model, observer), array("i")
     passed = 0
     for passage in read_passages(path, lambda _: None):
         passed += passage.characters
@@ -85,9 +82,9 @@ def _read_chunks(
 
 
 class _Encoder:
-    def __init__(self, model: Model, warn: Callable[[str], None]) -> None:
+    def __init__(self, model: Model, observer: Observer) -> None:
         self.tokenizer = Tokenizer(model)
-        self._metadata, self._warn, self._warned = model.metadata, warn, False
+        self._metadata, self._observer, self._warned = model.metadata, observer, False
 
     def encode(self, passage: Passage, is_first: bool) -> list[int]:
         tokenizer, content = self.tokenizer, passage.content
@@ -108,7 +105,7 @@ class _Encoder:
             prompt = ChatTemplate(self._metadata, tokenizer).encode(turns[:-1] if has_reply else turns)
         except Refusal as error:
             if not self._warned:
-                self._warn(f"{error.cause}; such conversations are read as plain text")
+                self._observer.warned(f"{error.cause}; such conversations are read as plain text")
             self._warned = True
             return tokenizer.prefix + tokenizer.encode("\n\n".join(turn["content"] for turn in turns))
         return prompt + (tokenizer.encode(turns[-1]["content"]) if has_reply else [])

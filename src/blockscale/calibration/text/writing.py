@@ -12,9 +12,11 @@ from blockscale.calibration.text.prompts import openings
 from blockscale.errors import BlockscaleError
 from blockscale.files.model import LazyTensor, Model
 from blockscale.formats import Q4_0, Q8_0
-from blockscale.models.forward.network import EMBEDDING
+from blockscale.models.architecture import network_for
+from blockscale.models.structure import Structure
 from blockscale.planning.roles import is_eligible
 from blockscale.progress import Observer
+from blockscale.runtime.decoding import decode
 from blockscale.runtime.engine import Engine
 from blockscale.runtime.sampling import Sampling
 from blockscale.tokenizer.chat_prompt import ChatTemplate
@@ -39,12 +41,13 @@ def write_chunks(
     prompts = _prompts(model, tokenizer, for_prompts)
     chunks = np.empty((count, length), np.int64)
     for rows in batches:
-        session = engine.session(length, len(rows))
         writers = [_Writer(tokenizer, prompts, randoms[row]) for row in rows]
         chunks[rows, 0] = [writer.forced.popleft() for writer in writers]
-        for position in range(1, length):
-            logits = engine.logits(session.step(chunks[rows, position - 1]))
-            chunks[rows, position] = [writer.next(own) for writer, own in zip(writers, logits, strict=True)]
+        steps = decode(
+            engine.session(length, len(rows)), chunks[rows, :1].tolist(), [own.next for own in writers]
+        )
+        for position, chosen in enumerate(steps, start=1):
+            chunks[rows, position] = list(chosen.values())
             observer.advanced(len(rows))
         observer.advanced(len(rows))
     return chunks
@@ -87,10 +90,11 @@ def _prompts(model: Model, tokenizer: Tokenizer, random: np.random.Generator) ->
 
 def _plain_copy(model: Model) -> Model:
     is_small = sum(tensor.rows * tensor.columns for tensor in model.tensors) < _SMALL_MODEL
-    architecture = model.metadata["general.architecture"].value
+    network = network_for(model)
+    architecture, tables = network.settings.architecture, {table.name for table in Structure(network).tables}
 
     def rounded(tensor: LazyTensor) -> LazyTensor:
-        fmt = Q8_0 if is_small or tensor.name == EMBEDDING else Q4_0
+        fmt = Q8_0 if is_small or tensor.name in tables else Q4_0
         shrinks = tensor.columns % fmt.block_size == 0 and tensor.nbytes > tensor.rows * fmt.row_bytes(
             tensor.columns
         )

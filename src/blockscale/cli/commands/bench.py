@@ -27,7 +27,7 @@ def command(
     threads: int | None,
 ) -> None:
     """Measure MODEL's tokens per second in prefill and in decoding. A count of 0 skips that test."""
-    from blockscale.cli.status import shown_status
+    from blockscale.cli.progress import shown_progress
     from blockscale.runtime.engine import load_engine
     from blockscale.runtime.speed import tokens_per_second
     from blockscale.simd.threads import default_threads
@@ -35,9 +35,9 @@ def command(
     threads = threads or default_threads()
     tests = {"prefill": (prompt_tokens, prompt_tokens), "decode": (decode_tokens, 1)}
     result: dict[str, object] = {"model": source, "threads": threads}
-    with shown_status() as status:
-        engine = load_engine(source, revision=revision, threads=threads, progress=status.stage("loading"))
-        status.clear()
+    with shown_progress(quiet_seconds=1) as observer:
+        engine = load_engine(source, revision=revision, threads=threads, observer=observer)
+        observer.close()
         for name, (count, batch) in tests.items():
             rate = tokens_per_second(engine, count, batch, repetitions) if count else None
             result |= {f"{name}_tokens": count, f"{name}_tps": rate}

@@ -28,14 +28,14 @@ def command(plot: Path | None, force: bool, as_json: bool, **options: Any) -> No
 
     A model is a GGUF, a checkpoint folder or a hub id.
     """
-    from blockscale.cli.status import shown_status
+    from blockscale.cli.progress import shown_progress
     from blockscale.files.staging.whole_output import write_whole
     from blockscale.jobs.compare import compare_models
 
     if plot:
         _check_plot(plot, force, [options["text"], *options["sources"], options["base"]])
-    with shown_status() as status:
-        rows, base = compare_models(**options, reporter=status)
+    with shown_progress(quiet_seconds=1) as observer:
+        rows, base = compare_models(**options, observer=observer)
     if as_json:
         for row in rows:
             say_json(row)

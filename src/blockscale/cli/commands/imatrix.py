@@ -47,14 +47,14 @@ def command(output: Path, output_format: str | None, as_json: bool, **options: A
 
     MODEL is a GGUF, a checkpoint folder or a hub id. It is read a layer at a time.
     """
-    from blockscale.cli.status import shown_status
+    from blockscale.cli.progress import shown_progress
     from blockscale.jobs.imatrix import make_imatrix
 
     if bool(options["source"]) != bool(options["text"]) or not (options["source"] or options["in_files"]):
         raise click.UsageError("give a MODEL with --text FILE, or files to merge with --in-file, or both")
     legacy = output_format == "dat" if output_format else output.suffix.lower() == ".dat"
-    with shown_status() as status:
-        totals = make_imatrix(output=output, legacy=legacy, **options, reporter=status)
+    with shown_progress(quiet_seconds=1) as observer:
+        totals = make_imatrix(output=output, legacy=legacy, **options, observer=observer)
     experts = {name: counts.astype(int) for name, counts in totals.counts.items() if len(counts) > 1}
     if as_json:
         summary = {"output": str(output), "entries": len(totals.sums), "chunks": totals.chunk_count}

@@ -1,10 +1,11 @@
 """The values that a format can hold, as the feedback kernel searches them. All methods are traced."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import pairwise
 
 from blockscale.formats import BlockFormat
-from blockscale.formats.fp4 import Fp4Format
-from blockscale.formats.rocm import LAST_SCALE, RocmFormat
+from blockscale.formats.rocm import LAST_SCALE
 from blockscale.kernels.codecs.minifloat import halved_e4m3, nearest_halved_e4m3, round_on_widening_grid
 from blockscale.simd.vector import (
     F16,
@@ -33,15 +34,46 @@ def _with_sign_of(t: Vec, magnitude: Vec) -> Vec:
     return bitcast(bitcast(magnitude, I32) | (bitcast(t, I32) & -(2**31)), F32)
 
 
+def _nearest(t: Vec, levels: Sequence[int], start: Vec | None = None) -> Vec:
+    """Ties go down. `start` stands for all up to the first level."""
+    result = splat(float(levels[0])) if start is None else start
+    for below, above in pairwise(levels):
+        result = where(t > (below + above) / 2, float(above), result)
+    return result
+
+
+def _nearest_magnitude(t: Vec, levels: Sequence[int]) -> Vec:
+    """Levels that step by 1 up to a knee, and then by 2, take no comparisons."""
+    for knee in (4, 2):
+        widening = (*range(knee), *range(knee, 4 * knee + 1, 2))
+        count = next(
+            (i for i, pair in enumerate(zip(levels, widening, strict=False)) if pair[0] != pair[1]),
+            min(len(levels), len(widening)),
+        )
+        if count > knee:
+            return _nearest(
+                t, levels[count - 1 :], round_on_widening_grid(minimum(t, levels[count - 1]), knee)
+            )
+    return _nearest(t, levels)
+
+
 class Grid(ABC):
     candidates: int
 
     def __init__(self, fmt: BlockFormat) -> None:
         self.fmt = fmt
         self.low, self.top = max(fmt.level_range[0], -127), fmt.level_range[1]
+        # The most units in a group's scale, which is signed unless the group has an offset.
+        self.most = (2**fmt.scale_bits >> (not fmt.has_offsets)) - 1
+        self.is_even = len(fmt.codebook) == self.top - fmt.level_range[0] + 1
 
     def level(self, t: Vec) -> Vec:
-        return _whole(clamp(t, self.low, self.top))
+        levels = self.fmt.codebook
+        if self.is_even:
+            return _whole(clamp(t, self.low, self.top))
+        if all(-level in levels for level in levels):
+            return _with_sign_of(t, _nearest_magnitude(abs(t), [level for level in levels if level >= 0]))
+        return _nearest(t, levels)
 
     def units(self, low: Vec, high: Vec) -> Pair:
         """Of which a block's scales and offsets are multiples: the largest of these over its groups."""
@@ -57,17 +89,8 @@ class _MinifloatGrid(Grid):
 
     def __init__(self, fmt: BlockFormat) -> None:
         super().__init__(fmt)
-        self.is_mx = isinstance(fmt, Fp4Format) and fmt.power_of_two_scales
-        self.below, self.candidates = (1, 3) if self.is_mx else (1, 4) if self.top > 12 else (5, 14)
-
-    def level(self, t: Vec) -> Vec:
-        if self.top > 12:
-            return super().level(t)
-        if isinstance(self.fmt, RocmFormat) and self.fmt.bits == 2:
-            return _with_sign_of(t, where(abs(t) > 2.5, 4.0, 1.0))
-        if self.top == 12:
-            return _with_sign_of(t, where(abs(t) > 10, 12.0, round_on_widening_grid(minimum(abs(t), 8.0), 4)))
-        return _with_sign_of(t, round_on_widening_grid(minimum(abs(t), self.top), 4 if self.top == 10 else 2))
+        self.is_mx = fmt.scale_type == "e8m0"
+        self.below, self.candidates = (1, 3) if self.is_mx else (1, 4) if self.is_even else (5, 14)
 
     def candidate(self, number: Vec, low: Vec, high: Vec, units: Pair) -> Pair:
         largest, step = maximum(-low, high), number - self.below
@@ -82,13 +105,13 @@ class _SymmetricGrid(Grid):
     candidates = 12
 
     def units(self, low: Vec, high: Vec) -> Pair:
-        return maximum(-low, high) * (_HEADROOM / -self.low / 127), splat(0.0)
+        return maximum(-low, high) * (_HEADROOM / -self.low / self.most), splat(0.0)
 
     def candidate(self, number: Vec, low: Vec, high: Vec, units: Pair) -> Pair:
         scale = where(high > -low, high, low) / (self.low + 1.25 - splat(number) * 0.25)
-        if self.fmt.groups == 1:
+        if not self.fmt.scale_bits:
             return round_to(scale, F16), splat(0.0)
-        return units[0] * _whole(clamp(scale / units[0], -127, 127)), splat(0.0)
+        return units[0] * _whole(clamp(scale / units[0], -self.most, self.most)), splat(0.0)
 
 
 class _AffineGrid(Grid):
@@ -96,24 +119,24 @@ class _AffineGrid(Grid):
 
     def units(self, low: Vec, high: Vec) -> Pair:
         low = minimum(low, 0.0)
-        return (high - low) * (_HEADROOM / self.top / 63), low * (-_HEADROOM / 63)
+        return (high - low) * (_HEADROOM / self.top / self.most), low * (-_HEADROOM / self.most)
 
     def candidate(self, number: Vec, low: Vec, high: Vec, units: Pair) -> Pair:
-        if self.fmt.groups > 1:
+        if self.fmt.scale_bits:
             low = minimum(low, 0.0)
         scale = (high - low) / (self.top - 0.5 + splat(number // 3) * 0.5)
         scale = (
             round_to(scale, F16)
-            if self.fmt.groups == 1
-            else units[0] * _whole(clamp(scale / units[0], 0, 63))
+            if not self.fmt.scale_bits
+            else units[0] * _whole(clamp(scale / units[0], 0, self.most))
         )
         offset = (high + low) * 0.5 + scale * (splat(number % 3) * 0.25 - 0.25 - self.top / 2)
-        if self.fmt.groups == 1:
+        if not self.fmt.scale_bits:
             return scale, round_to(offset, F16)
-        return scale, -(units[1] * _whole(clamp(-offset / units[1], 0, 63)))
+        return scale, -(units[1] * _whole(clamp(-offset / units[1], 0, self.most)))
 
 
 def grid_for(fmt: BlockFormat) -> Grid:
-    if isinstance(fmt, RocmFormat | Fp4Format):
+    if fmt.scale_type != "float16":
         return _MinifloatGrid(fmt)
     return _AffineGrid(fmt) if fmt.has_offsets else _SymmetricGrid(fmt)

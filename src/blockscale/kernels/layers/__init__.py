@@ -2,6 +2,9 @@
 
 # Keys are cached in fp16 as [sequence][head][position // KEY_BLOCK][dimension][KEY_BLOCK], so that a
 # vector holds one dimension of neighbouring positions. Values are [sequence][head][position][dimension],
-# padded to a multiple of VALUE_PADDING. A cache's capacity is a multiple of KEY_BLOCK.
+# padded to whole vectors. A cache's capacity is a multiple of KEY_BLOCK.
 KEY_BLOCK = 64
-VALUE_PADDING = 16
+
+
+def padded_size(size: int, unit: int = 16) -> int:
+    return -(-size // unit) * unit

@@ -5,7 +5,7 @@ A row is one query head of one token. A tile of rows shares a key head and a seq
 
 from collections.abc import Callable
 
-from blockscale.kernels.layers import KEY_BLOCK, VALUE_PADDING
+from blockscale.kernels.layers import KEY_BLOCK, padded_size
 from blockscale.simd.vector import (
     F16,
     F32,
@@ -38,11 +38,12 @@ _SPAN = 256
 _NO_MAXIMUM = -1e30  # finite, so that a row which sees nothing of a span gets no NaN
 
 
-def attention(size: int, rows: int) -> Callable[..., None]:
-    lanes, padded = native_lanes(), -(-size // VALUE_PADDING) * VALUE_PADDING
+def attention(size: int, value_size: int, rows: int) -> Callable[..., None]:
+    lanes, query_stride, padded = native_lanes(), padded_size(size), padded_size(value_size)
     vectors = 4 if building.isa.registers >= 32 else 2
     width, value_vectors = vectors * lanes, max(n for n in range(1, vectors + 1) if padded // lanes % n == 0)
-    tile_floats, score_floats, sum_count = rows * padded, rows * _SPAN, rows * vectors
+    query_floats, tile_floats = rows * query_stride, rows * padded
+    score_floats, sum_count = rows * _SPAN, rows * vectors
 
     @traced
     def add_products(sums: Ptr, left: Ptr, left_stride: int, right: Ptr, count: int) -> None:
@@ -100,7 +101,9 @@ def attention(size: int, rows: int) -> Callable[..., None]:
                 block = keys + ((first + i) // KEY_BLOCK * KEY_BLOCK * size + i % KEY_BLOCK)
                 start_sums(sums, None, factors, vectors)
                 for dimension in range(size):
-                    add_products(sums, queries + dimension, padded, block + dimension * KEY_BLOCK, vectors)
+                    add_products(
+                        sums, queries + dimension, query_stride, block + dimension * KEY_BLOCK, vectors
+                    )
                 save_sums(sums, scores + i, _SPAN, vectors)
             for i in range(rows):
                 newest, covered = positions[i] - first, (count + lanes - 1) // lanes * lanes
@@ -123,7 +126,7 @@ def attention(size: int, rows: int) -> Callable[..., None]:
         window: int, capacity: int, keys: Ptr, values: Ptr, out: Ptr,
     ) -> None:  # fmt: skip
         """The tokens come in runs of `run` that share a sequence. Items are [run][key head][tile]."""
-        queries, results = stack(tile_floats, F32, 0), stack(tile_floats, F32, 0)
+        queries, results = stack(query_floats, F32, 0), stack(tile_floats, F32, 0)
         positions, offsets, totals = stack(rows, I64, 0), stack(rows, I64, 0), stack(rows)
         group = heads // kv_heads
         tiles = (run * group + rows - 1) // rows
@@ -134,22 +137,19 @@ def attention(size: int, rows: int) -> Callable[..., None]:
                     minimum(tile * rows + i, run * group - 1), group
                 )  # spare rows repeat the last
                 positions[i] = pointer(places, I64)[2 * (first_token + step) + 1]
-                offsets[i] = ((first_token + step) * heads + head * group + member) * size
+                offsets[i] = (first_token + step) * heads + head * group + member
                 for j in range(0, size, lanes):
                     store(
-                        queries + (i * padded + j),
-                        load_first(pointer(q, F32) + (offsets[i] + j), size - j) * scale,
+                        queries + (i * query_stride + j),
+                        load_first(pointer(q, F32) + (offsets[i] * size + j), size - j) * scale,
                     )
             slot = (pointer(places, I64)[2 * first_token] * kv_heads + head) * capacity
             own_keys, own_values = pointer(keys, F16) + slot * size, pointer(values, F16) + slot * padded
             attend(queries, positions, window, own_keys, own_values, results, totals)
             for i in range(rows):
                 total = sum_lanes(totals[i])
-                for j in range(0, size, lanes):
-                    store_first(
-                        pointer(out, F32) + (offsets[i] + j),
-                        load(results + (i * padded + j)) / total,
-                        size - j,
-                    )
+                own = pointer(out, F32) + offsets[i] * value_size
+                for j in range(0, value_size, lanes):
+                    store_first(own + j, load(results + (i * padded + j)) / total, value_size - j)
 
     return attend_tiles

@@ -5,7 +5,7 @@
 
 from collections.abc import Callable
 
-from blockscale.kernels.layers import VALUE_PADDING
+from blockscale.kernels.layers import padded_size
 from blockscale.kernels.layers.elementwise import sigmoid
 from blockscale.simd.vector import (
     F32,
@@ -78,7 +78,7 @@ def _decay(alpha: Vec, rate: Vec) -> Vec:
 
 def delta_rule(key_size: int, value_size: int) -> Callable[..., None]:
     """A head's state is [strip][key dimension][width]. Strips are independent, and fit the L1 cache."""
-    lanes, padded = native_lanes(), -(-value_size // VALUE_PADDING) * VALUE_PADDING
+    lanes, padded = native_lanes(), padded_size(value_size)
     count = max(n for n in range(1, 5) if padded // lanes % n == 0)
     width, query_scale = count * lanes, key_size**-0.5
 

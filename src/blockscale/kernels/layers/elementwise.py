@@ -30,8 +30,12 @@ def _gelu(x: Vec) -> Vec:
 
 
 _FORMULAS: dict[str, Callable[[Vec, Vec], Vec]] = {
+    "copy": lambda _, other: other,
     "add": lambda x, other: x + other,
+    "multiply": lambda x, other: x * other,
     "gelu": lambda x, _: _gelu(x),
+    "silu": lambda x, _: x * sigmoid(x),
+    "sigmoid": lambda x, _: sigmoid(x),
     "gelu_gate": lambda x, gate: x * _gelu(gate),
     "silu_gate": lambda x, gate: x * gate * sigmoid(gate),
     "sigmoid_gate": lambda x, gate: x * sigmoid(gate),

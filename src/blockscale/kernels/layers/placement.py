@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from blockscale.kernels.layers import KEY_BLOCK, VALUE_PADDING
+from blockscale.kernels.layers import KEY_BLOCK, padded_size
 from blockscale.simd.vector import (
     F16,
     F32,
@@ -26,9 +26,9 @@ from blockscale.simd.vector import (
 _LARGEST_HALF = 65504.0
 
 
-def placement(size: int, rotated: int, neighbours: bool) -> Callable[..., None]:
-    """For heads of `size`, whose first `rotated` entries turn in pairs: neighbours, or halves."""
-    lanes, half, padded = native_lanes(), rotated // 2, -(-size // VALUE_PADDING) * VALUE_PADDING
+def placement(size: int, value_size: int, rotated: int, neighbours: bool) -> Callable[..., None]:
+    """For keys of `size`, whose first `rotated` entries turn in pairs: neighbours, or halves."""
+    lanes, half, key_room, padded = native_lanes(), rotated // 2, padded_size(size), padded_size(value_size)
     swap_neighbours = traced(lambda v: shuffle(v, v, (i ^ 1 for i in range(lanes))))
 
     @compiled
@@ -55,7 +55,7 @@ def placement(size: int, rotated: int, neighbours: bool) -> Callable[..., None]:
         keys: Ptr, values: Ptr,
     ) -> None:  # fmt: skip
         """Tokens start..stop. `places` has a sequence and a position for each."""
-        key, patterns = stack(padded, F32, 0), stack(padded, U16, 0)
+        key, patterns = stack(key_room, F32, 0), stack(key_room, U16, 0)
         for token in range(start, stop):
             sequence, position = pointer(places, I64)[2 * token], pointer(places, I64)[2 * token + 1]
             own_turns = pointer(turns, F32) + token * 2 * rotated
@@ -64,13 +64,12 @@ def placement(size: int, rotated: int, neighbours: bool) -> Callable[..., None]:
                 rotate(query, own_turns, pointer(queries, F32) + (token * heads + head) * size)
             for head in range(kv_heads):
                 rotate(pointer(k, F32) + (token * k_stride + head * size), own_turns, key)
-                value, slot = (
-                    pointer(v, F32) + (token * v_stride + head * size),
-                    (sequence * kv_heads + head) * capacity + position,
-                )
+                value = pointer(v, F32) + (token * v_stride + head * value_size)
+                slot = (sequence * kv_heads + head) * capacity + position
                 for i in range(0, size, lanes):
                     store(patterns + i, narrow(clamp(load(key + i), -_LARGEST_HALF, _LARGEST_HALF), F16))
-                    bounded = clamp(load_first(value + i, size - i), -_LARGEST_HALF, _LARGEST_HALF)
+                for i in range(0, value_size, lanes):
+                    bounded = clamp(load_first(value + i, value_size - i), -_LARGEST_HALF, _LARGEST_HALF)
                     store(pointer(values, F16) + (slot * padded + i), bounded)
                 column = pointer(keys, U16) + (slot // KEY_BLOCK * KEY_BLOCK * size + slot % KEY_BLOCK)
                 for i in range(size):

@@ -4,57 +4,50 @@ import math
 from collections.abc import Iterator
 from typing import ClassVar
 
-import numpy as np
-
 from blockscale.models.architecture import Hyperparameters
 from blockscale.models.convert.config import Config
 from blockscale.models.convert.mapping import AnyRule
 from blockscale.models.convert.steps import AddOne, Multiply
 from blockscale.models.decoder import Block, Decoder
-from blockscale.models.forward.graph import Graph
-from blockscale.models.forward.layers import combine, gated_ffn, linear
-from blockscale.models.forward.mixers import Rotation
-from blockscale.models.forward.network import Network
-from blockscale.models.forward.settings import Settings
-from blockscale.models.forward.weights import Weights
+from blockscale.models.network import Network
+from blockscale.models.ops import Ops, Rotation, Sublayer, Value
+from blockscale.models.parameters import Parameters
+from blockscale.models.rotation import frequencies_of
+from blockscale.models.settings import Settings
 
 USUAL_PERIOD = 6
 LAYERS_OF_27B = 62
 
 
 class Gemma3Network(Network):
-    norms_updates = True
-
-    def __init__(self, settings: Settings, weights: Weights) -> None:
-        super().__init__(settings, weights)
+    def __init__(self, settings: Settings, parameters: Parameters) -> None:
+        super().__init__(settings, parameters)
         self.window = settings.count("attention.sliding_window", 0, least=0)
         self.period = settings.count("attention.sliding_window_pattern", USUAL_PERIOD) if self.window else 1
-        self.local_rotation = Rotation(self.frequencies("rope.freq_base_swa"))
+        self.local_rotation = Rotation(frequencies_of(settings, "rope.freq_base_swa", self.head_size))
         self.scale = (self.width // self.heads if self.layers == LAYERS_OF_27B else self.head_size) ** -0.5
         self.logit_cap = settings.real("final_logit_softcapping", 0.0)
 
-    def embed(self, tokens: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        return super().embed(tokens, positions) * math.sqrt(self.width)
+    def embed(self, ops: Ops, at: Sublayer) -> Value:
+        return ops.scale(super().embed(ops, at), math.sqrt(self.width))
 
-    def sublayer(self, g: Graph, index: int, half: int, x: np.ndarray) -> None:
-        block = f"blk.{index}"
-        with g.scope():
-            normed = self.norm(g, x, self.input_norm(index, half))
-            if half:
-                update = self.norm(g, gated_ffn(g, normed, block, "gelu_gate"), f"{block}.post_ffw_norm")
-            else:
-                update = linear(g, self.attention(g, index, normed), self.mixer_output(index), self.width)
-                update = self.norm(g, update, f"{block}.post_attention_norm")
-            combine(g, "add", x, update)
+    def attention(self, ops: Ops, at: Sublayer, x: Value) -> Value:
+        mixed = self.attend(ops, at, self.norm(ops, x, f"{at.block}.attn_norm"))
+        update = self.linear(ops, mixed, f"{at.block}.attn_output", self.width)
+        return ops.add(x, self.norm(ops, update, f"{at.block}.post_attention_norm"))
 
-    def attention_options(self, index: int) -> tuple[Rotation, float | None, int | None]:
-        if (index + 1) % self.period:
+    def attention_options(self, at: Sublayer) -> tuple[Rotation, float, int | None]:
+        if (at.layer + 1) % self.period:
             return self.local_rotation, self.scale, self.window
         return self.rotation, self.scale, None
 
-    def logits(self, hidden: np.ndarray) -> np.ndarray:
-        logits = super().logits(hidden)
-        return np.tanh(logits / self.logit_cap) * self.logit_cap if self.logit_cap else logits
+    def feed_forward(self, ops: Ops, at: Sublayer, x: Value) -> Value:
+        update = self.gated_ffn(ops, at, self.norm(ops, x, f"{at.block}.ffn_norm"), "gelu")
+        return ops.add(x, self.norm(ops, update, f"{at.block}.post_ffw_norm"))
+
+    def head(self, ops: Ops, at: Sublayer, x: Value) -> Value:
+        logits = super().head(ops, at, x)
+        return ops.cap(logits, self.logit_cap) if self.logit_cap else logits
 
 
 class Gemma3(Decoder):

@@ -3,47 +3,41 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
-import numpy as np
-
 from blockscale.models.architecture import Architecture, Hyperparameters
 from blockscale.models.convert.config import Config
 from blockscale.models.convert.mapping import AnyRule, Rule
 from blockscale.models.convert.steps import Transpose
 from blockscale.models.decoder import Block
-from blockscale.models.forward.graph import Graph
-from blockscale.models.forward.layers import combine, linear, normalize
-from blockscale.models.forward.mixers import NO_ROTATION, Rotation, attend
-from blockscale.models.forward.network import Network
-from blockscale.models.forward.settings import Settings
-from blockscale.models.forward.weights import Weights
+from blockscale.models.network import Network
+from blockscale.models.ops import NO_ROTATION, Ops, Rotation, Sublayer, Value
+from blockscale.models.parameters import Parameters
+from blockscale.models.settings import Settings
 
 
 class Gpt2Network(Network):
     epsilon_key = "attention.layer_norm_epsilon"
+    centres_norms = True
 
-    def __init__(self, settings: Settings, weights: Weights) -> None:
-        super().__init__(settings, weights)
-        self.max_context = self.context_length
+    def __init__(self, settings: Settings, parameters: Parameters) -> None:
+        super().__init__(settings, parameters)
+        self.max_context, self.kv_heads = self.context_length, self.heads
 
-    def scaled_rotation(self) -> Rotation:
+    def usual_rotation(self) -> Rotation:
         return NO_ROTATION
 
-    def embed(self, tokens: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        learned = self.weights.array("position_embd.weight", self.context_length, self.width)
-        return super().embed(tokens, positions) + learned[positions]
+    def embed(self, ops: Ops, at: Sublayer) -> Value:
+        learned = self.parameters.find("position_embd.weight", self.context_length, self.width)
+        return ops.add(super().embed(ops, at), ops.embed(learned, True))
 
-    def norm(self, g: Graph, x: np.ndarray, name: str) -> np.ndarray:
-        weight, bias = (self.weights.array(f"{name}.{part}", self.width) for part in ("weight", "bias"))
-        return normalize(g, x, self.epsilon, weight, bias, "layer_norm")
+    def attend(self, ops: Ops, at: Sublayer, x: Value) -> Value:
+        size = self.heads * self.head_size
+        qkv = self.linear(ops, x, f"{at.block}.attn_qkv", 3 * size)
+        q, k, v = (ops.take(qkv, part * size, size) for part in range(3))
+        return ops.attend(q, k, v, at.caches[0], *self.attention_options(at))
 
-    def attention(self, g: Graph, index: int, x: np.ndarray) -> np.ndarray:
-        qkv = linear(g, x, f"blk.{index}.attn_qkv", 3 * self.heads * self.head_size)
-        q, k, v = qkv.reshape(g.tokens, 3, self.heads, self.head_size).swapaxes(0, 1)
-        return attend(g, f"blk.{index}", q, k, v, self.rotation)
-
-    def feed_forward(self, g: Graph, block: str, x: np.ndarray, onto: np.ndarray) -> None:
-        hidden = linear(g, x, f"{block}.ffn_up")
-        linear(g, combine(g, "gelu", hidden, hidden), f"{block}.ffn_down", onto=onto)
+    def feed_forward(self, ops: Ops, at: Sublayer, x: Value) -> Value:
+        hidden = self.linear(ops, self.norm(ops, x, f"{at.block}.ffn_norm"), f"{at.block}.ffn_up")
+        return ops.add(x, self.linear(ops, ops.activate(hidden, "gelu"), f"{at.block}.ffn_down", self.width))
 
 
 class Gpt2(Architecture):

@@ -9,7 +9,7 @@ from blockscale.models.convert.mapping import AnyRule
 from blockscale.models.convert.rope import llama3_divisors
 from blockscale.models.convert.steps import Regroup
 from blockscale.models.decoder import Block, Decoder
-from blockscale.models.forward.network import Network
+from blockscale.models.network import Network
 
 DEFAULTS: dict[str, dict[str, float]] = {
     "llama": {"max_position_embeddings": 2048},

@@ -3,19 +3,15 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
-import numpy as np
-
 from blockscale.models.architecture import Hyperparameters
 from blockscale.models.convert.config import Config
 from blockscale.models.convert.mapping import AnyRule, Rule
 from blockscale.models.convert.steps import AddOne, DropMiddleAxis, NegatedExp, Regroup
 from blockscale.models.decoder import Block, Decoder
-from blockscale.models.forward.graph import Graph
-from blockscale.models.forward.layers import combine, linear
-from blockscale.models.forward.mixers import attend, convolve, delta_rule
-from blockscale.models.forward.network import Network
-from blockscale.models.forward.settings import Settings
-from blockscale.models.forward.weights import Weights
+from blockscale.models.network import Network
+from blockscale.models.ops import History, Memory, Ops, Sublayer, Value
+from blockscale.models.parameters import Parameters
+from blockscale.models.settings import Settings
 
 MTP_NORMS = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "shared_head_norm": "norm"}
 _MOST_TAPS = 16  # the kernel is unrolled over them
@@ -26,8 +22,8 @@ class Qwen35Network(Network):
 
     ffn_norm = "post_attention_norm"
 
-    def __init__(self, settings: Settings, weights: Weights) -> None:
-        super().__init__(settings, weights)
+    def __init__(self, settings: Settings, parameters: Parameters) -> None:
+        super().__init__(settings, parameters)
         self.period = settings.count("full_attention_interval", 4)
         self.taps = settings.count("ssm.conv_kernel")
         self.key_heads, self.key_size = settings.count("ssm.group_count"), settings.count("ssm.state_size")
@@ -36,42 +32,44 @@ class Qwen35Network(Network):
         if self.taps > _MOST_TAPS:
             raise settings.invalid("ssm.conv_kernel", f"at most {_MOST_TAPS}")
 
-    def is_recurrent(self, index: int) -> bool:
-        return index < self.layers and (index + 1) % self.period != 0
+    def sublayers(self, layer: int) -> list[Sublayer]:
+        if layer >= self.layers or (layer + 1) % self.period == 0:
+            return super().sublayers(layer)
+        channels = 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+        caches = History(channels, self.taps), Memory(self.value_heads, self.key_size, self.value_size)
+        return [Sublayer(self.delta_net, layer, caches), Sublayer(self.feed_forward, layer)]
 
-    def mixer_output(self, index: int) -> str:
-        return f"blk.{index}.{'ssm_out' if self.is_recurrent(index) else 'attn_output'}"
+    def mtp_sublayers(self, layer: int) -> list[Sublayer]:
+        return [Sublayer(self.mtp_input, layer), *self.sublayers(layer)]
 
-    def attention(self, g: Graph, index: int, x: np.ndarray) -> np.ndarray:
-        block = f"blk.{index}"
-        if self.is_recurrent(index):
-            return self.delta_net(g, block, x)
-        both = linear(g, x, f"{block}.attn_q", 2 * self.heads * self.head_size)
-        queries, gates = both.reshape(g.tokens, self.heads, 2, self.head_size).transpose(2, 0, 1, 3)
-        k, v = self.keys_and_values(g, x, block)
-        mixed = attend(g, block, self.norm_heads(g, queries, f"{block}.attn_q"), k, v, self.rotation)
-        combine(g, "sigmoid_gate", mixed.reshape(gates.shape), gates)
-        return mixed
+    def attend(self, ops: Ops, at: Sublayer, x: Value) -> Value:
+        name, size = f"{at.block}.attn_q", self.head_size
+        both = self.linear(ops, x, name, 2 * self.heads * size)
+        queries, gates = (ops.take(both, start, size, self.heads) for start in (0, size))
+        return ops.gate(self.answer(ops, at, x, self.norm_heads(ops, queries, name)), gates, "sigmoid")
 
-    def delta_net(self, g: Graph, block: str, x: np.ndarray) -> np.ndarray:
+    def delta_net(self, ops: Ops, at: Sublayer, x: Value) -> Value:
+        block, (history, memory) = at.block, at.caches
         qk_size, v_size = 2 * self.key_heads * self.key_size, self.value_heads * self.value_size
-        qkv = linear(g, x, f"{block}.attn_qkv", qk_size + v_size)
-        gates = linear(g, x, f"{block}.attn_gate", v_size)
-        alphas = linear(g, x, f"{block}.ssm_alpha", self.value_heads, bias=f"{block}.ssm_dt.bias")
-        betas = linear(g, x, f"{block}.ssm_beta", self.value_heads)
-        convolve(g, block, qkv, self.weights.array(f"{block}.ssm_conv1d.weight", qk_size + v_size, self.taps))
-        qk = qkv[:, :qk_size].reshape(g.tokens, -1, self.key_size)
-        v = qkv[:, qk_size:].reshape(g.tokens, -1, self.value_size)
-        answers = delta_rule(
-            g, block, qk, v, alphas, betas, self.weights.array(f"{block}.ssm_a", self.value_heads)
-        )
-        return combine(g, "silu_gate", self.norm(g, answers, f"{block}.ssm_norm").reshape(gates.shape), gates)
+        normed = self.norm(ops, x, f"{block}.attn_norm")
+        qkv = self.linear(ops, normed, f"{block}.attn_qkv", history.channels)
+        gates = self.linear(ops, normed, f"{block}.attn_gate", v_size)
+        alphas = self.linear(ops, normed, f"{block}.ssm_alpha", self.value_heads, f"{block}.ssm_dt.bias")
+        betas = self.linear(ops, normed, f"{block}.ssm_beta", self.value_heads)
+        taps = self.parameters.find(f"{block}.ssm_conv1d.weight", history.channels, self.taps)
+        rates = self.parameters.find(f"{block}.ssm_a", self.value_heads)
 
-    def mtp_input(self, g: Graph, index: int, embedded: np.ndarray, hidden: np.ndarray) -> np.ndarray:
-        head, both = f"blk.{index}.nextn", g.buffer(g.tokens, 2 * self.width)
-        halves = self.norm(g, embedded, f"{head}.enorm"), self.norm(g, hidden, f"{head}.hnorm")
-        g.add(lambda: np.concatenate(halves, axis=1, out=both))
-        return linear(g, both, f"{head}.eh_proj", self.width)
+        qkv = ops.convolve(qkv, taps, history)
+        qk, v = ops.take(qkv, 0, qk_size), ops.take(qkv, qk_size, v_size)
+        answers = ops.scan(qk, v, alphas, betas, rates, memory)
+        gated = ops.gate(self.norm(ops, answers, f"{block}.ssm_norm", self.value_size), gates, "silu")
+        return ops.add(x, self.linear(ops, gated, f"{block}.ssm_out", self.width))
+
+    def mtp_input(self, ops: Ops, at: Sublayer, x: Value) -> Value:
+        """A new residual stream, from the next token's embedding and the final hidden state."""
+        embedded = self.norm(ops, self.embed(ops, at), f"{at.block}.nextn.enorm")
+        hidden = self.norm(ops, self.norm(ops, x, "output_norm"), f"{at.block}.nextn.hnorm")
+        return self.linear(ops, ops.join(embedded, hidden), f"{at.block}.nextn.eh_proj", self.width)
 
 
 class Qwen35(Decoder):

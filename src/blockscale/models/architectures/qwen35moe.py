@@ -2,23 +2,21 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from blockscale.models.architecture import Hyperparameters
 from blockscale.models.architectures.qwen35 import Qwen35, Qwen35Network
 from blockscale.models.convert.config import Config
 from blockscale.models.convert.mapping import AnyRule
 from blockscale.models.decoder import Block
-from blockscale.models.forward.graph import Graph
-from blockscale.models.forward.layers import combine, gated_ffn, linear
+from blockscale.models.ops import Ops, Sublayer, Value
 
 
 class Qwen35MoeNetwork(Qwen35Network):
-    def feed_forward(self, g: Graph, block: str, x: np.ndarray, onto: np.ndarray) -> None:
-        super().feed_forward(g, block, x, onto)
-        shared = gated_ffn(g, x, block, "silu_gate", suffix="_shexp")
-        combine(g, "sigmoid_gate", shared, linear(g, x, f"{block}.ffn_gate_inp_shexp", 1))
-        combine(g, "add", onto, shared)
+    def feed_forward(self, ops: Ops, at: Sublayer, x: Value) -> Value:
+        normed = self.norm(ops, x, f"{at.block}.{self.ffn_norm}")
+        x = ops.add(x, self.mixture(ops, at, normed))
+        shared = self.gated_ffn(ops, at, normed, suffix="_shexp")
+        gate = self.linear(ops, normed, f"{at.block}.ffn_gate_inp_shexp", 1)
+        return ops.add(x, ops.gate(shared, gate, "sigmoid"))
 
 
 class Qwen35Moe(Qwen35):

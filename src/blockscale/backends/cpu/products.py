@@ -1,0 +1,94 @@
+"""Products with one matrix, and with experts that each have their own tokens."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from blockscale.backends.cpu.graph import Graph
+from blockscale.kernels.linear.layout import TileShape, tile_shape
+from blockscale.kernels.linear.matrix import PackedMatrix
+from blockscale.models.ops import Parameter
+from blockscale.simd.isa import active_isa
+
+
+class Spread(NamedTuple):
+    """`x[order]`, which is gathered as it is packed for a product."""
+
+    x: np.ndarray
+    order: np.ndarray
+
+
+class Slots(NamedTuple):
+    """A routing. Each token has a slot for each of its experts, and an expert's slots are neighbours."""
+
+    shape: TileShape
+    groups: np.ndarray  # [expert, first slot, tokens] for each expert that is in use, then zeros
+    order: np.ndarray  # each slot's token
+    chosen: np.ndarray  # [tokens, used]: the slots
+    shares: np.ndarray  # [tokens, used]
+
+    def by_expert(self, x: np.ndarray | Spread) -> Iterator[tuple[int, np.ndarray]]:
+        """Once the pass has run."""
+        for expert, first, count in self.groups.tolist():
+            if count:
+                own = slice(first, first + count)
+                yield expert, x.x[x.order[own]] if isinstance(x, Spread) else x[own]
+
+
+def _activations(g: Graph, matrix: PackedMatrix, value: np.ndarray | Spread, shape: TileShape) -> np.ndarray:
+    """Made once for the matrices that read the same value."""
+    key = id(value), matrix.activation_form, shape.tokens
+    if key not in g.scoped:
+        x, order = value if isinstance(value, Spread) else (value, None)
+        records = g.buffer(matrix.activation_bytes(len(x if order is None else order), shape), dtype=np.uint8)
+        g.then(matrix.activation_step(g.contiguous(x), shape, records, order))
+        g.scoped[key] = records, value  # while the value lives, no other has its id
+    return g.scoped[key][0]
+
+
+def linear(
+    g: Graph, x: np.ndarray, weight: Parameter, bias: Parameter | None, onto: np.ndarray | None = None
+) -> np.ndarray:
+    matrix, offsets = g.weights.matrix(weight), g.weights.array(bias) if bias else None
+    shape, out = tile_shape(len(x), matrix.isa), g.buffer(len(x), matrix.rows) if onto is None else onto
+    product = matrix.product_step(_activations(g, matrix, x, shape), shape, offsets, out, onto is not None)
+    g.then(product, keeping=(matrix, offsets))
+    return out
+
+
+def route(g: Graph, logits: np.ndarray, used: int) -> Slots:
+    logits = g.contiguous(logits)
+    tokens, experts = logits.shape
+    group_count, shape = min(experts, tokens * used), tile_shape(-(-tokens * used // experts), active_isa())
+    slot_count = (tokens * used + group_count * (shape.tokens - 1)) // shape.tokens * shape.tokens
+    # Spare slots keep whatever token they had before, so `order` must never hold anything else.
+    order, shares = np.zeros(slot_count, np.int64), g.buffer(tokens, used)
+    groups, choices, chosen, cursors = (
+        g.buffer(*sizes, dtype=np.int64)
+        for sizes in ((group_count, 3), (tokens, used), (tokens, used), (experts,))
+    )
+    g.launch("routing:chooser", (), tokens, logits, experts, used, choices, shares, grain=16)
+    counts = tokens, used, experts, shape.tokens
+    g.launch("routing:grouper", (), 1, choices, *counts, cursors, groups, group_count, order, chosen)
+    return Slots(shape, groups, order, chosen, shares)
+
+
+def spread(g: Graph, x: np.ndarray, slots: Slots) -> Spread:
+    return Spread(g.contiguous(x), slots.order)
+
+
+def experts(g: Graph, x: np.ndarray | Spread, slots: Slots, weight: Parameter) -> np.ndarray:
+    matrix = g.weights.matrix(weight)
+    records, out = _activations(g, matrix, x, slots.shape), g.buffer(len(slots.order), matrix.rows)
+    g.then(matrix.experts_step(records, slots.shape, slots.groups, out), keeping=matrix)
+    return out
+
+
+def mix(g: Graph, x: np.ndarray, slots: Slots, onto: np.ndarray | None = None) -> np.ndarray:
+    x = g.contiguous(x)
+    if onto is None:
+        onto = g.combine("copy", g.buffer(g.tokens, x.shape[1]), np.zeros((g.tokens, 1), np.float32))
+    arguments = x, x.shape[1], slots.chosen, slots.shares, slots.shares.shape[1], onto
+    g.launch("routing:mixer", (), g.tokens, *arguments, grain=4)
+    return onto

@@ -1,0 +1,44 @@
+"""Rotary positions, from a GGUF's settings."""
+
+import math
+
+import numpy as np
+
+from blockscale.models.ops import Rotation
+from blockscale.models.parameters import Parameters
+from blockscale.models.settings import Settings
+
+_YARN_TURNS = 32, 1  # over the original context: faster waves are left alone, slower ones fully stretched
+
+
+def frequencies_of(settings: Settings, base_key: str, head_size: int) -> np.ndarray:
+    rotated = settings.count("rope.dimension_count", head_size)
+    if rotated % 2 or rotated > head_size:
+        raise settings.invalid("rope.dimension_count", f"an even number up to {head_size}")
+    return (settings.real(base_key, 10000.0) or 10000.0) ** (-np.arange(0, rotated, 2) / rotated)
+
+
+def scaled_rotation(settings: Settings, parameters: Parameters, head_size: int, neighbours: bool) -> Rotation:
+    frequencies, gain = frequencies_of(settings, "rope.freq_base", head_size), 1.0
+    kind = str(settings.get("rope.scaling.type", "linear"))
+    factor = settings.real("rope.scaling.factor", settings.real("rope.scale_linear", 1.0)) or 1.0
+    if kind == "linear":
+        frequencies = frequencies / factor
+    elif kind == "yarn":
+        original = settings.count("rope.scaling.original_context_length", settings.count("context_length"))
+        per_pair = math.log(frequencies[-1]) / max(len(frequencies) - 1, 1) or -1.0
+        fast, slow = (
+            settings.real(f"rope.scaling.yarn_beta_{name}", turns) or turns
+            for name, turns in zip(("fast", "slow"), _YARN_TURNS, strict=True)
+        )
+        first, last = (math.log(2 * math.pi * turns / original) / per_pair for turns in (fast, slow))
+        first, last = max(math.floor(first), 0), min(math.ceil(last), 2 * len(frequencies) - 1)
+        stretched = np.clip((np.arange(len(frequencies)) - first) / max(last - first, 1e-3), 0, 1)
+        frequencies = frequencies * (1 - stretched + stretched / factor)
+        gain = settings.real("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    elif kind != "none":
+        raise settings.invalid("rope.scaling.type", "none, linear or yarn")
+    gain *= settings.real("rope.scaling.attn_factor", 1.0)
+    if divisors := parameters.optional("rope_freqs.weight", len(frequencies)):
+        frequencies = frequencies / parameters.read(divisors)
+    return Rotation(frequencies, neighbours, gain)

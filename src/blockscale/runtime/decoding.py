@@ -1,0 +1,31 @@
+"""The loop that makes tokens, for any number of sequences side by side."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from blockscale.runtime.engine import Session
+
+# From a sequence's logits to its next token. None ends that sequence.
+Chooser = Callable[[np.ndarray], int | None]
+
+
+def decode(
+    session: Session, prompts: Sequence[Sequence[int]], choosers: Sequence[Chooser]
+) -> Iterator[dict[int, int]]:
+    """Each step's new tokens, by sequence, until all have ended or the longest fills the context."""
+    new, running = list(prompts), list(range(len(prompts)))
+    while (
+        running
+        and max(held + len(own) for held, own in zip(session.lengths, new, strict=True)) < session.context
+    ):
+        if all(len(own) == 1 for own in new):
+            hidden = session.step([own[0] for own in new])
+        else:
+            hidden = np.stack([session.feed(own, sequence)[-1] for sequence, own in enumerate(new)])
+        chosen = {}
+        for sequence, logits in zip(running, session.engine.logits(hidden[running]), strict=True):
+            if (token := choosers[sequence](logits)) is not None:
+                chosen[sequence] = token
+        new, running = [[chosen.get(sequence, 0)] for sequence in range(len(new))], list(chosen)
+        yield chosen

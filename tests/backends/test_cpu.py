@@ -1,0 +1,40 @@
+"""Working in place, fusing and reusing buffers must never show."""
+
+import numpy as np
+import pytest
+from random_sublayers import TOKENS, RandomModel
+from tiny_models import save_tiny_model
+
+from blockscale.backends.cpu.caches import Caches
+from blockscale.backends.cpu.passes import Pass
+from blockscale.backends.cpu.weights import Weights
+from blockscale.calibration.tensors import HeldTensor
+from blockscale.files.model import Model
+from blockscale.formats import F32
+from blockscale.runtime.engine import load_engine
+from blockscale.simd.pool import Program
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_any_program_gives_the_references_values(seed):
+    model = RandomModel(seed)
+    tensors = [
+        HeldTensor(name, x.shape, F32, x.reshape(-1, x.shape[-1])) for name, x in model.tensors.items()
+    ]
+    weights, expected = Weights(Model("random", {}, tensors, []), 1), model.eager(model.tensors)
+    for size in (len(TOKENS), 1):
+        recorded = Pass(model.traces, weights, Caches(model.traces, 1, len(TOKENS)), size, size)
+        found = [
+            np.stack(recorded(*(x[positions] for x in model.streams), positions=positions))
+            for positions in np.reshape(TOKENS, (-1, size))
+        ]
+        # Keys and values are cached in fp16, which errs by 2^-11 of each.
+        np.testing.assert_allclose(np.concatenate(found, axis=1), expected, atol=0.004 * abs(expected).max())
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen35moe", "gemma3", "gpt2"])
+def test_decoding_leaves_python_once_the_token_is_looked_up(name, tmp_path):
+    save_tiny_model(name, tmp_path)
+    engine = load_engine(tmp_path)
+    actions = engine.record(engine.traces, Caches(engine.traces, 1, 8), 1, 1)._actions
+    assert [isinstance(action, Program) for action in actions] == [False] * (len(actions) - 1) + [True]
