@@ -1,8 +1,9 @@
-"""Run the benchmarks, and write their tables and plots into the manual.
+"""Run the benchmarks, and write their tables and plot into the manual.
 
     python benchmarks/all.py --eval-text eval.txt --calibration-text calibration.txt [SUITE ...]
 
 A suite's output replaces what lies between its two marks on its page. One that fails leaves that as it is.
+Each figure's target, and whether it is met, is printed but stays out of the manual.
 """
 
 import argparse
@@ -15,7 +16,8 @@ import sys
 from pathlib import Path
 
 from measuring import ROOT, THREADS
-from plots import draw_quality, draw_speed
+from page import fill, headlines, without_targets
+from plots import draw_quality
 from synthetic import SMALL
 
 from blockscale.simd.isa import active_isa
@@ -47,9 +49,7 @@ def machine() -> str:
 
 def record(suite: str, output: str) -> None:
     page = DOCS / ("tiling-study.md" if suite == "tiling_study" else "benchmarks.md")
-    start, end = f"<!-- {suite} -->", f"<!-- end of {suite} -->"
-    before, rest = page.read_text().split(start)
-    page.write_text(f"{before}{start}\n{output.strip()}\n\n*{machine()}.*\n{end}{rest.split(end)[1]}")
+    fill(page, suite, f"{without_targets(output).strip()}\n\n*{machine()}.*")
 
 
 def run(suite: str, texts: dict[str, Path]) -> bool:
@@ -92,7 +92,7 @@ def main() -> None:
     failed = [suite for suite in suites if not run(suite, texts)]
     page = (DOCS / "benchmarks.md").read_text()
     draw_quality(page, DOCS / "quality.png")
-    draw_speed(page, DOCS / "speed.png")
+    fill(DOCS / "benchmarks.md", "headlines", headlines(page))
     if failed:
         sys.exit(f"failed: {', '.join(failed)}")
 

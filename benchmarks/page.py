@@ -1,0 +1,73 @@
+"""The manual's tables: made from the suites' output, and summed up in its headlines."""
+
+import re
+from pathlib import Path
+
+# What each stands for, and a pattern for its rows. A headline spans all of them, never the best alone.
+_HEADLINES = {
+    "Quantizing to the default preset, against `llama-quantize` to `Q4_K_M`: time": r"preset ROCmFP4 /",
+    "Quantizing to pure ROCmFP4, against its unsearched `Q4_0`: time": r"--pure ROCmFP4 /",
+    "Quantizing: peak memory, up to a 7 GB source": r"^Peak memory|MoE checkpoint: peak",
+    "KL divergence of 135M in 91.7 MB, with an imatrix": r"^ROCmFP4, imatrix",
+    "The same with `--calibrate`": r"^ROCmFP4, --calibrate",
+    "The same with `--target-size`": r"^--target-size 91",
+    "Calibrated safetensors, against torchao's rounding: KL divergence": r"calibrated / torchao",
+    "`--calibrate`, against `imatrix`: time": r"^--calibrate / imatrix, 135M",
+    "Decoding, against native llama.cpp on Q4_0: speed": r", decode,",
+    "Prefill, likewise": r", prefill \d",
+    "Start to first token, up to a 2 GB model": r"first token",
+    "Matmul, against NumPy in float32: speed": r"^matmul",
+    "Softmax and log-softmax, against torch: speed": r"softmax",
+    "Sums and means, against torch: speed": r"^(sum|mean),",
+    "MXFP8 row-wise, against a copy: time": r"^row-wise / copy",
+}
+_TABLE = re.compile(r"(?:^\|.*\n)+", re.MULTILINE)
+
+
+def _cells(table: str) -> list[list[str]]:
+    header, _, *body = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
+    return [header, *body]
+
+
+def _table(header: list[str], *body: list[str]) -> str:
+    first, *others = (f"| {' | '.join(row)} |\n" for row in (header, *body))
+    return first + "|---" * len(header) + "|\n" + "".join(others)
+
+
+def rows(page: str, first_heading: str) -> list[list[str]]:
+    tables = map(_cells, _TABLE.findall(page.replace("`", "")))
+    return [row for header, *body in tables if header[0] == first_heading for row in body]
+
+
+def number(cell: str) -> float:
+    return float(re.search(r"[\d.]+", cell.replace(",", ""))[0])
+
+
+def without_targets(output: str) -> str:
+    """Targets are for whoever runs a suite. So are rows that only repeat a file's figure beside one."""
+    files = [row[0] for row in rows(output, "File")]
+
+    def stripped(table: re.Match) -> str:
+        header, *body = _cells(table[0])
+        if "Target" not in header:
+            return _table([re.sub(r" \(target .*\)", "", cell) for cell in header], *body)
+        kept = (row for row in (header, *body) if row[0].replace("`", "") not in files)
+        return _table(*(row[: header.index("Target")] for row in kept))
+
+    return _TABLE.sub(stripped, output)
+
+
+def headlines(page: str) -> str:
+    figures = [(row[0], row[3]) for row in rows(page, "What")]
+    figures += [(row[0], row[2].partition(" ±")[0]) for row in rows(page, "File")]
+    body = []
+    for title, pattern in _HEADLINES.items():
+        found = sorted((figure for label, figure in figures if re.search(pattern, label)), key=number)
+        body.append([title, " to ".join(dict.fromkeys((found[0], found[-1])))])
+    return _table(["Headline", "Over all its rows below"], *body)
+
+
+def fill(page: Path, mark: str, text: str) -> None:
+    start, end = f"<!-- {mark} -->", f"<!-- end of {mark} -->"
+    before, rest = page.read_text().split(start)
+    page.write_text(f"{before}{start}\n{text.strip()}\n{end}{rest.split(end)[1]}")
