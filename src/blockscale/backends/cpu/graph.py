@@ -10,6 +10,7 @@ import numpy as np
 
 from blockscale.backends.cpu.caches import Caches
 from blockscale.backends.cpu.weights import Weights
+from blockscale.kernels.reduce.launch import reduction_steps
 from blockscale.simd.buffers import address_of, aligned_bytes
 from blockscale.simd.cache import load_kernel
 from blockscale.simd.pool import Program, Step
@@ -63,6 +64,14 @@ class Graph:
         values = tuple(address_of(value) if isinstance(value, np.ndarray) else value for value in arguments)
         kernel = load_kernel(f"kernels.layers.{builder}", *constants)
         self.then(Step(kernel, items, values, max(grain, 1)), keeping=arguments)
+
+    def normalize(
+        self, kind: str, heads: np.ndarray, epsilon: float, *weight_and_bias: np.ndarray
+    ) -> np.ndarray:
+        out = self.buffer(*heads.shape)
+        launches, memory = reduction_steps(out, kind, heads, (2,), epsilon, *weight_and_bias)
+        self.then(*launches, keeping=(memory, weight_and_bias))
+        return out
 
     def combine(self, formula: str, x: np.ndarray, other: np.ndarray) -> np.ndarray:
         """Update contiguous `x` in place. `other` is as large, or has one number for each token."""

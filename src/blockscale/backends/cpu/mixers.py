@@ -6,7 +6,6 @@ import numpy as np
 
 from blockscale.backends.cpu.graph import VALUES_PER_GRAIN, Graph
 from blockscale.kernels.layers import KEY_BLOCK, padded_size
-from blockscale.kernels.reduce.launch import reduction_steps
 from blockscale.models.ops import History, KeyValues, Memory, Parameter, Rotation
 
 _NO_WINDOW = 2**40
@@ -65,12 +64,9 @@ def scan(
     cache: Memory,
 ) -> np.ndarray:  # fmt: skip
     qk, v = g.by_head(qk, cache.key_size), g.by_head(v, cache.value_size, adjacent=True)
-    unit, out = g.buffer(*qk.shape), g.buffer(g.tokens, v[0].size)
     to_unit_length = np.full(cache.key_size, 1 / math.sqrt(cache.key_size), np.float32)
-    steps, memory = reduction_steps(
-        unit, "rms_norm", qk, (2,), _L2_NORM_EPSILON / cache.key_size, to_unit_length
-    )
-    g.then(*steps, keeping=(memory, to_unit_length))
+    unit = g.normalize("rms_norm", qk, _L2_NORM_EPSILON / cache.key_size, to_unit_length)
+    out = g.buffer(g.tokens, v[0].size)
 
     inputs = unit, v, v.strides[0] // 4, g.contiguous(alphas), g.contiguous(betas), g.weights.array(rates)
     arguments = *inputs, g.tokens, qk.shape[1] // 2, cache.heads, g.places, *g.caches.arrays[cache], out

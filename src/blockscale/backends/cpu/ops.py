@@ -4,7 +4,6 @@ import numpy as np
 
 from blockscale.backends.cpu import mixers, products
 from blockscale.backends.cpu.graph import Graph
-from blockscale.kernels.reduce.launch import reduction_steps
 from blockscale.models.ops import Activation, Ops, Parameter
 
 # These work in their first operand, which must be contiguous, and of no further use.
@@ -27,13 +26,9 @@ class CpuOps(Graph, Ops):
     def norm(
         self, x: np.ndarray, epsilon: float, weight: Parameter, bias: Parameter | None, centred: bool
     ) -> np.ndarray:
-        x, arrays = self.by_head(x, *weight.shape), [self.weights.array(own) for own in (weight, bias) if own]
-        out = self.buffer(*x.shape)
-        steps, memory = reduction_steps(
-            out, "layer_norm" if centred else "rms_norm", x, (2,), epsilon, *arrays
-        )
-        self.then(*steps, keeping=(memory, arrays))
-        return out.reshape(len(x), -1)
+        kind, heads = "layer_norm" if centred else "rms_norm", self.by_head(x, *weight.shape)
+        arrays = [self.weights.array(own) for own in (weight, bias) if own]
+        return self.normalize(kind, heads, epsilon, *arrays).reshape(len(x), -1)
 
     def add(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         return self.combine("add", x, y)

@@ -53,9 +53,8 @@ def _record(ops: CpuOps, trace: Trace, streams: Sequence[np.ndarray]) -> list[An
         elif node.op in ACCUMULATING and following and following.op == "add" and uses[node] == [following]:
             total, term = following.operands
             if term is node:
-                values[following] = getattr(ops, node.op)(
-                    *arguments, to_overwrite(total, following, *node.operands)
-                )
+                onto = to_overwrite(total, following, *node.operands)
+                values[following] = getattr(ops, node.op)(*arguments, onto)
                 continue
         values[node] = getattr(ops, node.op)(*arguments)
 

@@ -4,7 +4,7 @@ A matrix's columns are scaled, and whatever produces those inputs is scaled back
 that is possible; this chooses the scales.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 
@@ -78,25 +78,16 @@ def _fold(
     folded: Callable[[str], Folded],
 ) -> None:
     """Of one expert, or else of all."""
-    readers = [
-        (folded(own.name), feeds) for value, feeds in fold.feeds.items() for own in trace.readers[value]
-    ]
-    spread, mean_squares = np.zeros(len(fold.rows)), []
+    readers, size = [], len(fold.rows)
+    inputs: dict[Node, np.ndarray] = {}  # the energy that each value has of each row
+    for value, feeds in fold.feeds.items():
+        readers += [(folded(matrix.name), feeds) for matrix in trace.readers[value]]
+        inputs[value.unspread] = np.bincount(feeds, seen[value].sums, size)
+    spread, mean_squares = np.zeros(size), []
     for reader, feeds in readers:
-        count = len(reader.row_scales)
-        squares = _column_squares(
-            reader, range(0, count, -(-count // _SAMPLED_EXPERTS)) if expert is None else [expert]
-        )
+        squares = _column_squares(reader, expert)
         mean_squares.append(squares.mean())
-        spread += (
-            np.bincount(feeds, squares, len(spread))
-            / (squares.mean() or 1)
-            * min(reader.rows, reader.columns)
-        )
-    inputs = {
-        value.unspread: np.bincount(feeds, seen[value].sums, len(spread))
-        for value, feeds in fold.feeds.items()
-    }
+        spread += np.bincount(feeds, squares, size) / (squares.mean() or 1) * min(reader.rows, reader.columns)
     is_norms_own = fold.source in inputs and not fold.source.is_product
     powers = _NORM_POWERS if is_norms_own else _MIXER_POWERS if trace.sublayer.caches else _FFN_POWERS
     scales = _scales(np.sum(list(inputs.values()), axis=0), spread, powers) * _gain(min(mean_squares))
@@ -105,14 +96,14 @@ def _fold(
     for reader, feeds in readers:
         reader.column_scales[matrices] *= scales[feeds]
     for name, shape in fold.source.parameters:
-        (folded(name).row_scales if len(shape) > 1 else folded(name).column_scales)[matrices, fold.rows] /= (
-            scales
-        )
+        own = folded(name).row_scales if len(shape) > 1 else folded(name).column_scales
+        own[matrices, fold.rows] /= scales
 
 
-def _column_squares(tensor: Folded, matrices: Sequence[int]) -> np.ndarray:
+def _column_squares(tensor: Folded, expert: int | None) -> np.ndarray:
     """Each column's mean square, under the row scales so far."""
-    height, total = tensor.row_scales.shape[1], np.zeros(tensor.columns)
+    (count, height), total = tensor.row_scales.shape, np.zeros(tensor.columns)
+    matrices = range(0, count, -(-count // _SAMPLED_EXPERTS)) if expert is None else [expert]
     for matrix in matrices:
         values = read_floats(tensor.source, matrix * height, (matrix + 1) * height)
         finite_peak(tensor, values, matrix * height)

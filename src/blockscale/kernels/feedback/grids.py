@@ -46,14 +46,10 @@ def _nearest_magnitude(t: Vec, levels: Sequence[int]) -> Vec:
     """Levels that step by 1 up to a knee, and then by 2, take no comparisons."""
     for knee in (4, 2):
         widening = (*range(knee), *range(knee, 4 * knee + 1, 2))
-        count = next(
-            (i for i, pair in enumerate(zip(levels, widening, strict=False)) if pair[0] != pair[1]),
-            min(len(levels), len(widening)),
-        )
+        count = max(n for n in range(len(levels) + 1) if tuple(levels[:n]) == widening[:n])
         if count > knee:
-            return _nearest(
-                t, levels[count - 1 :], round_on_widening_grid(minimum(t, levels[count - 1]), knee)
-            )
+            stepped = round_on_widening_grid(minimum(t, levels[count - 1]), knee)
+            return _nearest(t, levels[count - 1 :], stepped)
     return _nearest(t, levels)
 
 
