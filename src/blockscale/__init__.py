@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from blockscale.errors import BlockscaleError
+from blockscale.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from blockscale.jobs.quantize import quantize_model
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
     )
     from blockscale.runtime.language_model import LanguageModel, load
 
-__version__ = "0.1.0"
 __all__ = [
     "BlockscaleError",
     "LanguageModel",

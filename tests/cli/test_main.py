@@ -10,7 +10,8 @@ from peers import GOLDEN
 
 import blockscale
 from blockscale.cli import COMMANDS, main
-from blockscale.cli.text import format_size, printable
+from blockscale.cli.text import printable
+from blockscale.sizes import format_size
 
 
 def python(code, *args, **options):

@@ -198,7 +198,7 @@ def test_an_interrupted_run_leaves_no_folder_and_resumes(saved, out, monkeypatch
                 raise KeyboardInterrupt
 
     write(saved("llama"), whole := out.with_name("whole"), "MXFP8")
-    monkeypatch.setattr("blockscale.writing.slabs._SLAB_VALUES", 2048)
+    monkeypatch.setattr("blockscale.planning.reading._SLAB_VALUES", 2048)
     with pytest.raises(KeyboardInterrupt):
         write(saved("llama"), out, "MXFP8", observer=Interrupting())
     assert not out.exists()

@@ -19,7 +19,7 @@ from quantizing import (
 )
 
 from blockscale import quantize_model
-from blockscale.planning.tensor_scales import APPLIED_SCALES
+from blockscale.planning.gguf.scale_tensors import APPLIED_SCALES
 
 STOCK_PRESETS = [
     "Q4_0",

@@ -11,7 +11,7 @@ from quantizing import gaussian, stored, true_weights, types, write_imatrix, wri
 
 from blockscale import BlockscaleError, quantize_model
 from blockscale.formats import BLOCK_FORMATS, NVFP4, Q4_0_ROCMFP4
-from blockscale.writing import slabs
+from blockscale.planning import reading
 
 Q = "blk.0.attn_q.weight"
 EXPERTS = "blk.0.ffn_up_exps.weight"
@@ -26,7 +26,7 @@ def test_bytes_depend_on_neither_threads_nor_slabs(tmp_path, monkeypatch):
     source = write_model(tmp_path / "in.gguf", {EXPERTS: weights, Q: gaussian(101, 256)})
     imatrix = write_imatrix(tmp_path / "imatrix.gguf", {EXPERTS: importance})
     whole = quantize_model(source, tmp_path / "whole.gguf", imatrix=imatrix, threads=1)
-    monkeypatch.setattr(slabs, "_SLAB_VALUES", 5 * 256)
+    monkeypatch.setattr(reading, "_SLAB_VALUES", 5 * 256)
     sliced = [quantize_model(source, tmp_path / str(n), imatrix=imatrix, threads=n) for n in (1, 2, 7)]
     assert {result.files[0].read_bytes() for result in sliced} == {whole.files[0].read_bytes()}
     assert len({result.tensors for result in sliced}) == 1

@@ -14,7 +14,7 @@ from peers import GOLDEN
 from quantizing import exit_code
 
 from blockscale import BlockscaleError, quantize_model
-from blockscale.jobs import quantize
+from blockscale.jobs import orders
 from blockscale.progress import Observer
 from blockscale.writing import run
 
@@ -140,7 +140,7 @@ def test_mistakes_are_refused_before_any_download(tmp_path, monkeypatch, options
     monkeypatch.chdir(tmp_path)
     os.mkfifo("pipe")
     Path("model-Q4_0_ROCMFP4.gguf").touch()
-    monkeypatch.setattr(quantize, "open_model", lambda *_, **__: pytest.fail("it looked for the source"))
+    monkeypatch.setattr(orders, "open_model", lambda *_, **__: pytest.fail("it looked for the source"))
     with pytest.raises(BlockscaleError, match=message):
         quantize_model("someone/model", **options)
 

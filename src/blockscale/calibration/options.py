@@ -1,9 +1,8 @@
 """What the user asked of calibration, checked before any model is opened."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.gguf.dialects import dialect_named
@@ -18,8 +17,8 @@ from blockscale.formats import (
     Format,
     format_named,
 )
-from blockscale.planning.job import Destination
-from blockscale.planning.recipe import Recipe
+from blockscale.planning.presets import Preset
+from blockscale.planning.request import Request, flag_of, optional_path
 
 DEFAULT_TOKENS = 16384
 _MOST_TOKENS = 2**22
@@ -58,43 +57,41 @@ class Options:
 
 
 def calibration_options(
-    calibrate: bool,
-    asked: Mapping[str, Any],
-    recipe: Recipe,
-    destination: Destination,
-    imatrix: object,
-    force: bool,
+    request: Request, output: Path, target_size: int | None = None, preset: Preset | None = None
 ) -> Options | None:
-    """`asked` has Options' fields, with None for those not given. A text or a target implies calibration."""
-    given = {name: value for name, value in asked.items() if value is not None}
-    has_target = "target_size" in given or "target_bpw" in given
-    if not (calibrate or has_target or "text" in given):
-        if given:
-            flag = next(iter(given)).replace("tokens", "calibration_tokens").replace("_", "-")
-            raise BlockscaleError(f"--{flag} belongs to calibration; add --calibrate or a size target")
+    """A text or a target implies calibration."""
+    has_target = target_size is not None or request.target_bpw is not None
+    if not (request.calibrate or has_target or request.calibration_text is not None):
+        for name in ("calibration_tokens", "seed", "statistics", "types", "save_mix", "report"):
+            if getattr(request, name) is not None:
+                raise BlockscaleError(
+                    f"{flag_of(name)} belongs to calibration; add --calibrate or a size target"
+                )
         return None
-    for wrong, message in (
-        (imatrix, "calibration collects its own statistics; leave out --imatrix"),
-        (
-            "types" in given and not has_target,
-            "--types limits a size target's choice; add --target-size or --target-bpw",
-        ),
-        (
-            has_target and (recipe.pure or recipe.preset.pure),
-            "a size target mixes types; limit them with --types, not --pure",
-        ),
-        (
-            not isinstance(recipe.preset.base, BlockFormat),
-            f"the preset {recipe.preset.name} rounds nothing that calibration could improve; choose another",
-        ),
-    ):
-        if wrong:
-            raise BlockscaleError(message)
-    given["types"] = _parse_types(given.get("types"), destination.ids)
-    options = Options(**given)
+    if request.imatrix:
+        raise BlockscaleError("calibration collects its own statistics; leave out --imatrix")
+    if request.types is not None and not has_target:
+        raise BlockscaleError("--types limits a size target's choice; add --target-size or --target-bpw")
+    if preset and has_target and (request.pure or preset.pure):
+        raise BlockscaleError("a size target mixes types; limit them with --types, not --pure")
+    if preset and not isinstance(preset.base, BlockFormat):
+        raise BlockscaleError(
+            f"the preset {preset.name} rounds nothing that calibration could improve; choose another"
+        )
+    options = Options(
+        text=optional_path(request.calibration_text),
+        tokens=DEFAULT_TOKENS if request.calibration_tokens is None else request.calibration_tokens,
+        seed=0 if request.seed is None else request.seed,
+        statistics=optional_path(request.statistics),
+        target_size=target_size,
+        target_bpw=request.target_bpw,
+        types=_parse_types(request.types, request.ids),
+        save_mix=optional_path(request.save_mix),
+        report=optional_path(request.report),
+    )
     if options.text and not options.text.is_file():
         raise BlockscaleError(f"the calibration text {options.text} is not a file; check the path")
-    taken = [destination.path, *filter(None, [options.text])]
+    taken, force = [output, *filter(None, [options.text])], request.force
     for path, replaces in ((options.statistics, True), (options.save_mix, force), (options.report, force)):
         if path:
             if any(path.resolve() == other.resolve() for other in taken):

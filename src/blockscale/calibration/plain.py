@@ -1,5 +1,8 @@
 """Tensors as a run without calibration would write them."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import numpy as np
 
 from blockscale.calibration.tensors import matrices_of
@@ -7,11 +10,11 @@ from blockscale.executor import Executor
 from blockscale.files.model import LazyTensor
 from blockscale.formats import FloatFormat, Format
 from blockscale.kernels.codec import encode_rows
-from blockscale.planning.job import Job
+from blockscale.planning.job import Tensors
+from blockscale.planning.plan import PlannedTensor
 from blockscale.planning.reading import read_values
-from blockscale.planning.tensor_scales import Scales
+from blockscale.planning.tensor_scales import Scales, measure_scales
 from blockscale.progress import Observer
-from blockscale.writing.run import measure_scales
 
 
 class PlainlyRounded(LazyTensor):
@@ -31,12 +34,12 @@ class PlainlyRounded(LazyTensor):
         return data.view(self.format.dtype) if isinstance(self.format, FloatFormat) else data
 
 
-def plainly_rounded(job: Job, executor: Executor) -> dict[str, LazyTensor]:
-    """The job's tensors as a run without calibration would write them, encoded as they are read."""
-    scales = measure_scales(job, executor, Observer())
+def plainly_rounded(choices: Sequence[PlannedTensor], sources: Tensors, executor: Executor) -> Tensors:
+    """The sources with those that are chosen rounded, each matrix under a tensor scale of its own."""
+    scales = measure_scales((replace(t, fused=()) for t in choices), sources, executor, Observer())
     rounded = {
-        t.name: PlainlyRounded(job.sources[t.name], t.format, t.search, scales.get(t.scale or ""))
-        for t in job.plan.tensors
+        t.name: PlainlyRounded(sources[t.name], t.format, t.search, scales.get(t.scale or ""))
+        for t in choices
         if not t.copied
     }
-    return {**job.sources, **scales, **rounded}
+    return {**sources, **scales, **rounded}

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.model import Value, ValueType
-from blockscale.jobs.llama_quantize import Request
+from blockscale.jobs.llama_quantize import LlamaRequest
+from blockscale.planning.gguf.metadata import LONGEST_TEXT, u32
 from blockscale.planning.job import Destination
-from blockscale.planning.metadata import LONGEST_TEXT, u32
 from blockscale.planning.presets import find_preset, is_preset_word
 from blockscale.planning.recipe import Override, Recipe, optional_format, parse_override, read_overrides
 
@@ -25,7 +25,7 @@ class UsageError(BlockscaleError):
     """The words do not form a command, so the usage is worth showing."""
 
 
-def parse_arguments(words: Sequence[str]) -> Request:
+def parse_arguments(words: Sequence[str]) -> LlamaRequest:
     flags, positionals = _split_flags(words)
     given: defaultdict[str, list[str]] = defaultdict(list)
     overrides: list[Override] = []
@@ -41,7 +41,7 @@ def parse_arguments(words: Sequence[str]) -> Request:
 
     source, output, type_word, threads = _parse_positionals(positionals)
     preset = find_preset(type_word, "--pure" in last)
-    return Request(
+    return LlamaRequest(
         source=source,
         destination=Destination(
             output or source.with_name(f"ggml-model-{_name_in_output(type_word, preset.name)}.gguf"),

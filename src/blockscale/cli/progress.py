@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from blockscale.cli.text import say, warn
 from blockscale.errors import is_interruption
 from blockscale.files.staging.output import work_folder
-from blockscale.planning.plan import Plan
+from blockscale.planning.plan import OutputPlan
 from blockscale.progress import Observer
 from blockscale.simd.cache import on_compile
 
@@ -27,7 +27,7 @@ class TerminalObserver(Observer):
         self._bar: Progress | None = None
         self._told_of_compiling = False
 
-    def planned(self, plan: Plan) -> None:
+    def planned(self, plan: OutputPlan) -> None:
         self.close()
         for note in plan.notes:
             say(f"note: {note}", err=True)

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from blockscale.cli.text import printable
+from blockscale.sizes import axis_unit
 
 _MARKERS = "osD^vP<X>"
 
@@ -16,7 +17,7 @@ _MARKERS = "osD^vP<X>"
 def draw(rows: list[dict[str, Any]], file_format: str) -> bytes:
     """Mean KLD against size, or perplexity where there is no base. A legend keeps the names apart."""
     key = "kld" if "kld" in rows[0] else "ppl"
-    unit, scale = ("GB", 1e9) if max(row["size"] for row in rows) >= 1e9 else ("MB", 1e6)
+    unit, scale = axis_unit(max(row["size"] for row in rows))
     names = [Path(row["model"]).name for row in rows]
     if len(set(names)) < len(names):
         names = [row["model"] for row in rows]

@@ -4,9 +4,10 @@ import math
 from collections import defaultdict
 from dataclasses import asdict
 
-from blockscale.cli.text import counted, format_size, say, say_json, say_table, warn
+from blockscale.cli.text import counted, say, say_json, say_table, warn
 from blockscale.files.checkpoint_text import some_of
 from blockscale.planning.result import Calibration, Result, TensorResult
+from blockscale.sizes import format_size
 
 _WORST_SHOWN = 3
 

@@ -45,16 +45,5 @@ def say_table(rows: Sequence[Sequence[object]], *, right: Collection[int] = (), 
         say((" " * indent + "  ".join(padded)).rstrip())
 
 
-def format_size(nbytes: float) -> str:
-    """In powers of 1000, as downloads and disks are measured."""
-    if nbytes < 1000:
-        return f"{nbytes:.0f} B"
-    for unit in ("kB", "MB", "GB"):
-        nbytes /= 1000
-        if nbytes < 999.95:
-            return f"{nbytes:.1f} {unit}"
-    return f"{nbytes / 1000:.1f} TB"
-
-
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

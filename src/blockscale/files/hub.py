@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
@@ -10,6 +9,7 @@ from urllib.parse import unquote
 from blockscale.errors import BlockscaleError
 from blockscale.files.safetensors import checkpoint
 from blockscale.files.safetensors.checkpoint import CONFIG, INDEX
+from blockscale.files.staging.destination import check_space
 
 _REPO = r"\w[\w.-]*/\w[\w.-]*"
 HUB_NAME = re.compile(rf"(?:hf://)?(?:(?P<repo>{_REPO})(?:/(?P<file>.+\.gguf))?|(?P<bare>\w[\w.-]*))/?", re.A)
@@ -148,16 +148,10 @@ class _Snapshot:
         wanted = (
             name for name in names if not try_to_load_from_cache(self.repo, name, revision=self.revision)
         )
-        needed, cache = (
-            sum(self.sizes.get(name, 0) for name in wanted),
-            Path(constants.HF_HUB_CACHE).absolute(),
-        )
-        free = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
-        if needed > free:
-            raise BlockscaleError(
-                f"{self.repo} needs {needed / 1e9:.1f} GB in {cache}, and {free / 1e9:.1f} GB are free; "
-                "make room, or point HF_HOME at another disk"
-            )
+        needed = sum(self.sizes.get(name, 0) for name in wanted)
+        cache = Path(constants.HF_HUB_CACHE).absolute()
+        existing = next(folder for folder in (cache, *cache.parents) if folder.exists())
+        check_space(existing, needed, f"{self.repo} in {cache}", "point HF_HOME at another disk")
 
 
 def _root(path: str, name: str) -> Path:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from blockscale.executor import Executor
+from blockscale.executor import Executor, Threads
 from blockscale.files.gguf.cursor import changed_meanwhile, damaged
 from blockscale.files.gguf.dialects import FILE_TYPE_KEY, ROCMFPX, dialect_named
 from blockscale.files.gguf.reader import GgufModel, GgufTensor, read_gguf
@@ -15,14 +15,16 @@ from blockscale.files.staging.destination import check_destination
 from blockscale.formats import ROCM_FORMATS, FloatFormat, Format
 from blockscale.formats.rocm import RocmFormat
 from blockscale.jobs.export_repack import TARGETS, always_fits, repack
+from blockscale.planning.gguf.metadata import labels
+from blockscale.planning.gguf.planner import copying_job
 from blockscale.planning.inspect import fault_cause, invalid_rows, row_ranges, tally
-from blockscale.planning.job import Destination, copying_job
-from blockscale.planning.metadata import labels
+from blockscale.planning.job import Destination
 from blockscale.planning.plan import PlannedTensor
 from blockscale.planning.presets import PRESETS
 from blockscale.planning.result import Result
 from blockscale.progress import Observer
-from blockscale.writing.run import local_executor, run_job
+from blockscale.simd.threads import thread_count
+from blockscale.writing.run import run_job
 
 STOCK = "stock"
 _PROBE_ROWS = 4
@@ -46,14 +48,14 @@ def export_model(
 ) -> ExportResult:
     """Write one file, with stock types only or with the ids of the dialect `to`."""
     dialect = ROCMFPX if to == STOCK else dialect_named(to)
-    executor, observer = local_executor(threads), observer or Observer()
+    executor, observer = Threads(thread_count(threads)), observer or Observer()
     original = read_gguf(source)
     check_destination(output, force=force, inputs=original.files)
     if original.dialect is None:
         original.notes.append(f"{source} has no ROCm tensors, so every tensor is copied as it is")
     model = _in_stock_types(original, executor, observer) if to == STOCK else original
     job = copying_job(model, Destination(output, dialect.name))
-    result = run_job(job, executor, force=force, observer=observer)
+    result = run_job(job, executor, observer, force=force)
 
     tensors = tuple(
         after

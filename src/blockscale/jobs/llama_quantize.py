@@ -4,21 +4,24 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from blockscale.executor import Threads
 from blockscale.files.gguf.reader import read_gguf
 from blockscale.files.model import Value
 from blockscale.files.staging.destination import check_destination
-from blockscale.planning.importance import Importance, load_importance
-from blockscale.planning.job import Destination, quantizing_job
-from blockscale.planning.layers import prune, renumbered
+from blockscale.models.pruning import prune, renumbered
+from blockscale.planning.gguf.importance import Importance, load_importance
+from blockscale.planning.gguf.planner import GgufPlanner
+from blockscale.planning.gguf.routing import Traits
+from blockscale.planning.job import Destination
 from blockscale.planning.recipe import Recipe
 from blockscale.planning.result import Result
-from blockscale.planning.routing import Traits
 from blockscale.progress import Observer
-from blockscale.writing.run import local_executor, run_job
+from blockscale.simd.threads import thread_count
+from blockscale.writing.run import run_job
 
 
 @dataclass(frozen=True)
-class Request:
+class LlamaRequest:
     source: Path
     destination: Destination
     recipe: Recipe
@@ -31,8 +34,8 @@ class Request:
     dry_run: bool = False
 
 
-def llama_quantize(request: Request, observer: Observer | None = None) -> Result:
-    executor = local_executor(request.threads)
+def llama_quantize(request: LlamaRequest, observer: Observer | None = None) -> Result:
+    executor = Threads(thread_count(request.threads))
     if not request.dry_run:
         check_destination(request.destination.path, force=True)
     importance = None
@@ -44,16 +47,16 @@ def llama_quantize(request: Request, observer: Observer | None = None) -> Result
     pruned = request.prune_layers
     model = prune(whole, pruned) if pruned else whole
     count_key = f"{traits.architecture}.block_count"
-    job = quantizing_job(
+    planner = GgufPlanner(
         model,
+        traits,
         request.recipe,
         request.destination,
         importance and _after_pruning(importance, pruned),
-        traits=traits,
         first_edits=request.metadata_overrides,
         last_edits=[(count_key, model.metadata[count_key])] if pruned else [],
     )
-    return run_job(job, executor, force=True, dry_run=request.dry_run, observer=observer)
+    return run_job(planner.job(), executor, observer or Observer(), force=True, dry_run=request.dry_run)
 
 
 def _after_pruning(importance: Importance, pruned: Collection[int]) -> Importance:

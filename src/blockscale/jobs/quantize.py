@@ -1,41 +1,20 @@
 """The main job: a hub id, a checkpoint folder or a GGUF in, and a quantized model out."""
 
-import inspect
-import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-from urllib.parse import unquote
 
-from blockscale.calibration.options import calibration_options
-from blockscale.errors import BlockscaleError
-from blockscale.files.gguf.dialects import dialect_named
-from blockscale.files.gguf.reader import GgufModel
-from blockscale.files.hub import HUB_URL
-from blockscale.files.model import Model, Value, ValueType
-from blockscale.files.staging.destination import check_destination
-from blockscale.jobs.command import command_line
-from blockscale.models.source import MTP_MODES, open_model
-from blockscale.planning.importance import for_blocks_of, load_importance
-from blockscale.planning.job import Destination, Job, quantizing_job
-from blockscale.planning.layers import select_mtp
-from blockscale.planning.presets import Preset, find_preset
-from blockscale.planning.recipe import Recipe, optional_format, parse_overrides, parse_size, read_overrides
-from blockscale.planning.result import Result
+from blockscale.calibration.options import Options
+from blockscale.executor import Executor
+from blockscale.files.staging.whole_output import write_whole
+from blockscale.jobs.orders import checked_order
+from blockscale.planning.gguf.routing import mix_as_overrides
+from blockscale.planning.job import Planner
+from blockscale.planning.request import Request
+from blockscale.planning.result import Result, summarize
 from blockscale.progress import Observer
 from blockscale.simd.threads import thread_count
-from blockscale.writing.run import opened_executor, run_job
-
-_CONTAINERS = ("gguf", "safetensors")
-_GGUF_ONLY = (
-    *("pure", "imatrix", "tensor_type", "tensor_type_file", "token_embedding_type", "output_tensor_type"),
-    *("allow_requantize", "ids", "mtp", "target_size", "target_bpw", "types", "save_mix"),
-)
-_SOURCE_SUFFIXES = re.compile(
-    r"([-._](b?f16|f32|fp16|fp32))?(-[0-9]{5}-of-[0-9]{5})?(\.gguf)?$", re.IGNORECASE
-)
+from blockscale.writing.run import opened_executor, run_job, write
 
 
 def quantize_model(
@@ -80,134 +59,77 @@ def quantize_model(
     warnings are in the result, and an `observer` hears of them, and of progress, as the run goes.
     Bad input raises BlockscaleError.
     """
-    arguments = dict(locals())
-    observer, threads = observer or Observer(), thread_count(threads)
-    output, imatrix, tensor_type_file = map(_expand_home, (output, imatrix, tensor_type_file))
-    limit = None if split_max_size is None else parse_size(split_max_size)
-    asked = {
-        "text": _optional_path(calibration_text),
-        "tokens": calibration_tokens,
-        "seed": seed,
-        "statistics": _optional_path(statistics),
-        "target_size": None if target_size is None else parse_size(target_size),
-        "target_bpw": target_bpw,
-        "types": types,
-        "save_mix": _optional_path(save_mix),
-        "report": _optional_path(report),
-    }
-    if container not in _CONTAINERS:
-        raise BlockscaleError(f"unknown --container {container!r}; choose one of {', '.join(_CONTAINERS)}")
-    if container == "safetensors":
-        from blockscale.jobs.safetensors.layouts import layout_named  # a GGUF needs none of these
-        from blockscale.jobs.safetensors.run import FolderRun
-
-        _refuse_gguf_flags(arguments)
-        layout, command = layout_named(preset), command_line(quantize_model, arguments)
-        folder = _output_folder(source, output, layout.format.label)
-        writer = FolderRun(layout, folder, limit, calibrate, asked, tokenizer_pre, threads, force, command)
-        return writer.run(source, revision, ray, dry_run, observer)
-
-    recipe = Recipe(
-        preset=find_preset(preset, pure),
+    request = Request(
+        source=source,
+        output=output,
+        preset=preset,
+        container=container,
         pure=pure,
-        overrides=parse_overrides(tensor_type)
-        + (read_overrides(tensor_type_file) if tensor_type_file else ()),
-        token_embedding_type=optional_format(token_embedding_type),
-        output_tensor_type=optional_format(output_tensor_type),
+        imatrix=imatrix,
+        tensor_type=tensor_type,
+        tensor_type_file=tensor_type_file,
+        token_embedding_type=token_embedding_type,
+        output_tensor_type=output_tensor_type,
         allow_requantize=allow_requantize,
+        ids=ids,
+        split_max_size=split_max_size,
+        revision=revision,
+        mtp=mtp,
+        tokenizer_pre=tokenizer_pre,
+        calibrate=calibrate,
+        calibration_text=calibration_text,
+        calibration_tokens=calibration_tokens,
+        seed=seed,
+        statistics=statistics,
+        target_size=target_size,
+        target_bpw=target_bpw,
+        types=types,
+        save_mix=save_mix,
+        report=report,
+        threads=threads,
+        ray=ray,
+        dry_run=dry_run,
+        force=force,
     )
-    if mtp not in MTP_MODES:
-        raise BlockscaleError(f"unknown --mtp {mtp!r}; choose one of {', '.join(MTP_MODES)}")
-    dialect = dialect_named(ids)
-    if recipe.preset.base:
-        dialect.tensor_id(recipe.preset.base, f"the preset {recipe.preset.name}")
-    destination = Destination(_output_path(source, output, recipe.preset, mtp), ids, limit)
-    if not dry_run:
-        # Shards have other names, which only the plan will tell.
-        check_destination(destination.path, force=force or limit is not None, inputs=[Path(source)])
-    calibration = calibration_options(calibrate, asked, recipe, destination, imatrix, force)
-    if calibration and mtp == "only":
-        raise BlockscaleError(
-            "calibration runs the whole model, and --mtp only leaves most of it out; drop one of them"
-        )
-    importance = None if imatrix is None else load_importance(imatrix)
-
-    with opened_executor(ray, threads, None if dry_run else destination.path.parent, observer) as executor:
-        model = _open_model(source, revision, mtp, tokenizer_pre)
-        executor.check_inputs(model.files)
-        if importance and mtp == "only":
-            importance = for_blocks_of(importance, model)
-
-        def make_job(recipe: Recipe) -> Job:
-            job = quantizing_job(model, recipe, destination, importance)
-            return replace(job, inputs=[*job.inputs, Path(tensor_type_file)]) if tensor_type_file else job
-
-        if calibration is None:
-            return run_job(make_job(recipe), executor, force=force, dry_run=dry_run, observer=observer)
-        from blockscale.calibration.run import CalibratedRun  # it brings SciPy and the runtime
-
-        run = CalibratedRun(model, calibration, executor, threads, force, observer)
-        return run.run(recipe, make_job, destination.path, dry_run, command_line(quantize_model, arguments))
+    return _quantize(request, observer or Observer())
 
 
-def _refuse_gguf_flags(arguments: Mapping[str, Any]) -> None:
-    parameters = inspect.signature(quantize_model).parameters
-    given = [name for name in _GGUF_ONLY if arguments[name] not in (parameters[name].default, [], {})]
-    if given:
-        flags = ", ".join(f"--{name.replace('_', '-')}" for name in given)
-        raise BlockscaleError(f"only a GGUF has a use for {flags}; leave out that or --container safetensors")
+def _quantize(request: Request, observer: Observer) -> Result:
+    threads, order = thread_count(request.threads), checked_order(request)
+    folder = None if request.dry_run else order.destination.path.parent
+    with opened_executor(request.ray, threads, folder, observer) as executor:
+        planner = order.open_source(executor)
+        if order.calibration:
+            return _calibrate_and_write(request, order.calibration, planner, executor, threads, observer)
+        return run_job(planner.job(), executor, observer, force=request.force, dry_run=request.dry_run)
 
 
-def _optional_path(path: str | Path | None) -> Path | None:
-    return None if path is None else Path(_expand_home(path) or "")
+def _calibrate_and_write(
+    request: Request, options: Options, planner: Planner, executor: Executor, threads: int, observer: Observer
+) -> Result:
+    # These bring SciPy and the runtime.
+    from blockscale.calibration.report.page import render_report
+    from blockscale.calibration.run import Calibrator
 
+    calibrator, errors, evidence = Calibrator(planner, options, executor, threads, observer), None, None
+    with calibrator.prepared(request.force, request.dry_run) as job:
+        observer.planned(job.plan)
+        choices, sources = planner.to_fit(job)
+        if not request.dry_run:
+            fitted, evidence = calibrator.fit(job.plan, choices, sources)
+            job = planner.with_fitted(job, fitted.tensors, fitted.errors)
+            job.check_output(request.force)
+            errors = write(job, executor, observer, force=request.force)
 
-def _expand_home(path: str | Path | None) -> str | None:
-    """Python leaves a ~ as it is, and so does a shell in --imatrix=~/FILE."""
-    return None if path is None else os.path.expanduser(path)  # noqa: PTH111  (keeps a trailing slash)
+    def with_calibration(result: Result) -> Result:
+        return replace(result, warnings=(*result.warnings, *calibrator.warnings), calibration=evidence)
 
-
-def _source_name(source: str | Path) -> str:
-    """Known before anything is downloaded, so that an output which exists is refused at once."""
-    if url := HUB_URL.fullmatch(str(source)):
-        source = unquote(url["file"] or url["repo"])
-    path = Path(os.path.normpath(Path(source).absolute()))
-    if path.suffix in (".safetensors", ".json"):
-        path = path.parent
-    if path.parent.name == "snapshots":  # the hub's cache: models--ORG--NAME/snapshots/COMMIT
-        return path.parent.parent.name.rpartition("--")[2]
-    return path.name
-
-
-def _output_path(source: str | Path, output: str | Path | None, preset: Preset, mtp: str) -> Path:
-    if output is not None and not (os.fspath(output).endswith(os.sep) or os.path.isdir(output)):  # noqa: PTH112
-        return Path(output)
-    return Path(output or "") / f"{_stem(source)}{'-MTP' if mtp == 'only' else ''}-{preset.name}.gguf"
-
-
-def _output_folder(source: str | Path, output: str | Path | None, type_name: str) -> Path:
-    folder = Path(f"{_stem(source)}-{type_name}" if output is None else output)
-    if folder.suffix.lower() in (".gguf", ".safetensors"):
-        raise BlockscaleError(
-            f"--container safetensors writes a folder, and {folder} reads as a file; drop its suffix"
-        )
-    return folder if folder.name else folder.absolute()
-
-
-def _stem(source: str | Path) -> str:
-    return _SOURCE_SUFFIXES.sub("", _source_name(source), count=1) or "model"
-
-
-def _open_model(source: str | Path, revision: str | None, mtp: str, tokenizer_pre: str | None) -> Model:
-    model = open_model(source, revision, mtp, tokenizer_pre)
-    if isinstance(model, GgufModel):
-        model = select_mtp(model, mtp)
-        if tokenizer_pre is not None:
-            model.metadata["tokenizer.ggml.pre"] = Value(ValueType.STRING, tokenizer_pre)
-    kinds = {kind for tensor in model.tensors if (kind := getattr(tensor, "quantized_as", None))}
-    if kinds:
-        model.notes.append(
-            f"the checkpoint is already quantized ({', '.join(sorted(kinds))}); "
-            "its 16-bit original, if there is one, would give a better result"
-        )
-    return model
+    # These files come last, or they would be in the way of a command that is repeated to resume.
+    if options.save_mix:
+        write_whole(options.save_mix, mix_as_overrides(job.plan.tensors).encode(), force=True)
+    if options.report and evidence and errors:
+        # Under the model's names, which tell the layers.
+        shown = summarize(replace(job.plan, tensors=tuple(choices)), errors | fitted.errors)
+        page = render_report(with_calibration(shown), evidence, request.command_line())
+        write_whole(options.report, page, force=True)
+    return with_calibration(summarize(job.plan, errors))

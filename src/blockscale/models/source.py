@@ -4,21 +4,23 @@ from pathlib import Path
 
 from blockscale.files.gguf.reader import read_gguf
 from blockscale.files.hub import resolve_source
-from blockscale.files.model import Model
-
-MTP_MODES = ("keep", "drop", "only")
+from blockscale.files.model import Model, Value, ValueType
+from blockscale.models.pruning import select_mtp
 
 
 def open_model(
     source: str | Path, revision: str | None = None, mtp: str = "keep", tokenizer_pre: str | None = None
 ) -> Model:
-    """`mtp` and `tokenizer_pre` steer a conversion; a GGUF is read as it is."""
+    """`mtp` keeps the multi-token prediction head, drops it, or gives only the head, as a draft model."""
     path = resolve_source(source, revision, check_config=_check_config)
-    if not path.is_dir():
-        return read_gguf(path)
-    from blockscale.models.convert.checkpoint import convert_checkpoint
+    if path.is_dir():
+        from blockscale.models.convert.checkpoint import convert_checkpoint
 
-    return convert_checkpoint(path, mtp=mtp, tokenizer_pre=tokenizer_pre)
+        return convert_checkpoint(path, mtp=mtp, tokenizer_pre=tokenizer_pre)
+    model = select_mtp(read_gguf(path), mtp)
+    if tokenizer_pre is not None:
+        model.metadata["tokenizer.ggml.pre"] = Value(ValueType.STRING, tokenizer_pre)
+    return model
 
 
 # The converter is imported late, since a GGUF source needs none of its modules.

@@ -4,7 +4,6 @@ import functools
 import hashlib
 from pathlib import Path
 
-import blockscale
 from blockscale.planning.job import Job
 
 
@@ -12,7 +11,7 @@ from blockscale.planning.job import Job
 def code_digest() -> bytes:
     """An install from git changes its code without changing its version."""
     digest = hashlib.sha256()
-    for module in sorted(Path(blockscale.__file__).parent.rglob("*.py")):
+    for module in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(module.read_bytes())
     return digest.digest()
 

@@ -31,7 +31,7 @@ from blockscale.formats import Q8_0_ROCMFPX as R8
 from blockscale.planning.roles import Role
 
 
-class Place(NamedTuple):
+class LayerContext(NamedTuple):
     """What a rule may depend on."""
 
     i: int  # the layer
@@ -39,12 +39,12 @@ class Place(NamedTuple):
     has_imatrix: bool
 
 
-def _more_bits(p: Place) -> bool:
+def _more_bits(p: LayerContext) -> bool:
     """llama.cpp's favoured layers: the first and last eighths, and every third between them."""
     return p.i < p.n // 8 or p.i >= 7 * p.n // 8 or (p.i - p.n // 8) % 3 == 2
 
 
-CONDITIONS: dict[str, Callable[[Place], bool]] = {
+CONDITIONS: dict[str, Callable[[LayerContext], bool]] = {
     "always": lambda p: True,
     "favoured": _more_bits,
     "favoured+quarter": lambda p: _more_bits(p) or p.i >= 3 * p.n // 4,
@@ -59,12 +59,12 @@ CONDITIONS: dict[str, Callable[[Place], bool]] = {
 }
 
 
-class Rule(NamedTuple):
+class TypeRule(NamedTuple):
     format: Format
     when: str = "always"
     otherwise: Format | None = None  # None is the base type
 
-    def choose(self, place: Place) -> Format | None:
+    def choose(self, place: LayerContext) -> Format | None:
         return self.format if CONDITIONS[self.when](place) else self.otherwise
 
 
@@ -73,7 +73,7 @@ class Preset:
     name: str
     file_type: int | None  # general.file_type, and the preset's number on a command line
     base: Format | None  # None changes no tensor
-    rules: Mapping[Role, Rule] = field(default_factory=dict)
+    rules: Mapping[Role, TypeRule] = field(default_factory=dict)
     # These take Q8_0 in a model with exactly eight experts, where they are a tiny share of the file.
     with_eight_experts: tuple[Role, ...] = ()
     falcon_head: Format | None = None
@@ -83,10 +83,10 @@ class Preset:
     search: bool = True  # may use our scale search for MXFP4 and NVFP4
 
 
-def _rules(**by_roles: Rule | Format) -> dict[Role, Rule]:
+def _rules(**by_roles: TypeRule | Format) -> dict[Role, TypeRule]:
     """A keyword lists roles, joined by underscores: `k_v=Q5_K`."""
     return {
-        Role(role): rule if isinstance(rule, Rule) else Rule(rule)
+        Role(role): rule if isinstance(rule, TypeRule) else TypeRule(rule)
         for roles, rule in by_roles.items()
         for role in roles.split("_")
     }
@@ -95,13 +95,13 @@ def _rules(**by_roles: Rule | Format) -> dict[Role, Rule]:
 _V, _KV = (Role.V,), (Role.K, Role.V)
 
 
-def _with_q6_k_head(name: str, file_type: int, base: Format, **more: Rule | Format) -> Preset:
+def _with_q6_k_head(name: str, file_type: int, base: Format, **more: TypeRule | Format) -> Preset:
     """What llama.cpp does for a quantized preset that says nothing else."""
     return Preset(name, file_type, base, _rules(output_tied=Q6_K, **more), _KV, falcon_head=Q8_0)
 
 
 _ROCMFP4 = _with_q6_k_head(
-    "Q4_0_ROCMFP4", 100, R4, v_o=Q5_K, down=Rule(Q5_K, "late", Q6_K), gate=Rule(Q5_K, "favoured")
+    "Q4_0_ROCMFP4", 100, R4, v_o=Q5_K, down=TypeRule(Q5_K, "late", Q6_K), gate=TypeRule(Q5_K, "favoured")
 )
 _ROCMFP4_FAST = Preset("Q4_0_ROCMFP4_FAST", 103, R4F, {}, _KV)
 
@@ -117,37 +117,38 @@ _TABLE = (
     replace(_ROCMFP4, name="Q4_0_ROCMFP4_EVEN", pure=True),
     replace(_ROCMFP4_FAST, name="Q4_0_ROCMFP4_FAST_EVEN", pure=True),
 
-    Preset("Q6_0_ROCMFPX", 110, R6, _rules(q_k_v_o=Rule(R8, "first"), down=Rule(R8, "first+eighth"))),
+    Preset("Q6_0_ROCMFPX", 110, R6, _rules(q_k_v_o=TypeRule(R8, "first"), down=TypeRule(R8, "first+eighth"))),
     Preset("Q8_0_ROCMFPX", 111, R8),
     Preset("Q3_0_ROCMFPX", 112, R3, _rules(
-        embedding_tied_output=R4F, q_o=Q5_K, k_v=Rule(Q5_K, "early", Q4_K),
-        down=Rule(Q5_K, "favoured+third"), gate=Rule(R6, "favoured"))),
+        embedding_tied_output=R4F, q_o=Q5_K, k_v=TypeRule(Q5_K, "early", Q4_K),
+        down=TypeRule(Q5_K, "favoured+third"), gate=TypeRule(R6, "favoured"))),
     Preset("Q3_0_ROCMFPX_AGENT", 113, R3, _rules(
-        embedding_tied_output_gate=R6, q_o=Q6_K, k_v=Rule(Q6_K, "early", Q5_K),
-        down=Rule(Q6_K, "favoured+half"), up=Rule(R6, "favoured+quarter"))),
+        embedding_tied_output_gate=R6, q_o=Q6_K, k_v=TypeRule(Q6_K, "early", Q5_K),
+        down=TypeRule(Q6_K, "favoured+half"), up=TypeRule(R6, "favoured+quarter"))),
     Preset("Q6_0_ROCMFPX_AGENT", 114, R6, _rules(
-        embedding_tied_output=R8, q_k_v_o_gate_up=Rule(R8, "favoured"), down=Rule(R8, "favoured+quarter"))),
+        embedding_tied_output=R8, q_k_v_o_gate_up=TypeRule(R8, "favoured"),
+        down=TypeRule(R8, "favoured+quarter"))),
     Preset("Q8_0_ROCMFPX_AGENT", 115, R8, _rules(
-        embedding_tied_output=Q8_0, q_k_v_o=Rule(Q8_0, "favoured+half"),
-        down=Rule(Q8_0, "favoured+quarter"), gate_up=Rule(Q8_0, "favoured"))),
+        embedding_tied_output=Q8_0, q_k_v_o=TypeRule(Q8_0, "favoured+half"),
+        down=TypeRule(Q8_0, "favoured+quarter"), gate_up=TypeRule(Q8_0, "favoured"))),
     Preset("Q6_0_ROCMFPX_STRIX_LEAN", 116, R4F, _rules(
-        embedding_tied_output_q_k_v_o=R6, down_gate=Rule(R6, "favoured")), _V),
+        embedding_tied_output_q_k_v_o=R6, down_gate=TypeRule(R6, "favoured")), _V),
     Preset("Q6_0_ROCMFPX_STRIX_SPEED", 117, R4F, _rules(embedding_tied_output_q_k_v_o=R6), _V),
     Preset("Q6_0_ROCMFPX_STRIX_QUALITY", 118, R6, _rules(
-        embedding_tied_output_q_k_v_o=R8, down_gate=Rule(R8, "favoured+quarter")), _V),
+        embedding_tied_output_q_k_v_o=R8, down_gate=TypeRule(R8, "favoured+quarter")), _V),
     Preset("Q6_0_ROCMFPX_LEAN", 116, R6),
     Preset("Q6_0_ROCMFPX_AGENT_LEAN", 117, R6, _rules(
-        embedding_tied_output=Q6_K, q_k_v_o=Rule(Q6_K, "first"),
-        down=Rule(Q6_K, "first+sixteenth"), gate_up=Rule(Q6_K, "favoured"))),
+        embedding_tied_output=Q6_K, q_k_v_o=TypeRule(Q6_K, "first"),
+        down=TypeRule(Q6_K, "first+sixteenth"), gate_up=TypeRule(Q6_K, "favoured"))),
     _with_q6_k_head("Q2_0_ROCMFPX", 119, R2),
 
     Preset("MXFP4_MOE", 38, MXFP4, outside_experts=Q8_0, search=False),
     _with_q6_k_head("MXFP4", 38, MXFP4, embedding=Q6_K, mtp=Q8_0),
     _with_q6_k_head("NVFP4", 39, NVFP4, embedding=Q6_K, mtp=Q8_0),
 
-    _with_q6_k_head("Q4_0", 2, Q4_0, down=Rule(Q4_1, "opening")),
+    _with_q6_k_head("Q4_0", 2, Q4_0, down=TypeRule(Q4_1, "opening")),
     _with_q6_k_head("Q4_1", 3, Q4_1),
-    _with_q6_k_head("Q5_0", 8, Q5_0, down=Rule(Q5_1, "opening")),
+    _with_q6_k_head("Q5_0", 8, Q5_0, down=TypeRule(Q5_1, "opening")),
     _with_q6_k_head("Q5_1", 9, Q5_1),
     _with_q6_k_head("Q5_K_S", 16, Q5_K),
     _with_q6_k_head("Q6_K", 18, Q6_K),

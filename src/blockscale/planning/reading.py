@@ -1,6 +1,7 @@
-"""A source's rows, read with a check for damage."""
+"""A source's rows, read in slabs, with a check for damage."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -9,6 +10,25 @@ from blockscale.files.model import LazyTensor
 from blockscale.formats import BlockFormat, FloatFormat
 from blockscale.kernels.codec import as_float32, decode_rows, largest_magnitude
 from blockscale.planning.inspect import fault_cause, invalid_rows
+
+NO_GGML_ID = -1  # of a type that only safetensors has
+_SLAB_VALUES = 1 << 20
+_ROW_MULTIPLE = 16  # the encoders work on this many rows at once
+
+
+def slab_ranges(shape: tuple[int, ...], by_matrix: bool) -> Iterator[tuple[int, int, int]]:
+    """(matrix, start, stop) of each slab. Only `by_matrix` tells the experts apart."""
+    if 0 in shape:
+        return
+    step = max(_SLAB_VALUES // (shape[-1] if shape else 1), 1)
+    if step > _ROW_MULTIPLE:
+        step -= step % _ROW_MULTIPLE
+    matrices = math.prod(shape[:-2]) if by_matrix else 1
+    rows = math.prod(shape[:-1]) // matrices
+    for matrix in range(matrices):
+        end = (matrix + 1) * rows
+        for start in range(matrix * rows, end, step):
+            yield matrix, start, min(start + step, end)
 
 
 def read_values(source: LazyTensor, start: int, stop: int) -> np.ndarray:
@@ -34,7 +54,7 @@ def read_verbatim(source: LazyTensor, start: int, stop: int) -> np.ndarray:
     data = source.read_for_kernels(start, stop)
     if isinstance(source.format, FloatFormat):
         finite_peak(source, data, start)
-    else:
+    elif source.format.ggml_id != NO_GGML_ID:
         _check_blocks(source, data, start)
     return data
 

@@ -22,8 +22,7 @@ class Override:
     pattern: re.Pattern[str]
     format: Format
 
-    @property
-    def flag(self) -> str:
+    def __str__(self) -> str:
         return f"--tensor-type {self.pattern.pattern}={self.format.name}"
 
 

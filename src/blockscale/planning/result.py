@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from blockscale.planning.plan import Plan, PlannedTensor
+from blockscale.planning.plan import OutputPlan, PlannedTensor
 
 _MOST_NAMED = 10
 
@@ -51,7 +51,8 @@ class Result:
     calibration: Calibration | None = field(default=None, kw_only=True)
 
 
-def summarize(plan: Plan, errors: Mapping[str, float] | None) -> Result:
+def summarize(plan: OutputPlan, errors: Mapping[str, float] | None) -> Result:
+    """`errors` is None in a dry run, and may leave out tensors that have none."""
     tensors = tuple(
         TensorResult(
             name=tensor.name,
@@ -61,13 +62,13 @@ def summarize(plan: Plan, errors: Mapping[str, float] | None) -> Result:
             size=tensor.nbytes,
             reason=tensor.reason,
             fallback_from=tensor.wanted.label if tensor.wanted else None,
-            error=None if errors is None else errors[tensor.name],
+            error=None if errors is None else errors.get(tensor.name, 0.0),
         )
         for tensor in plan.tensors
     )
     weights = sum(tensor.weights for tensor in plan.tensors)
     return Result(
-        files=tuple(shard.path for shard in plan.shards),
+        files=(plan.folder,) if plan.folder else tuple(shard.path for shard in plan.shards),
         size=plan.size,
         weights=weights,
         bits_per_weight=8 * sum(tensor.size for tensor in tensors) / max(weights, 1),
@@ -78,8 +79,8 @@ def summarize(plan: Plan, errors: Mapping[str, float] | None) -> Result:
     )
 
 
-def _ruin_warnings(plan: Plan, errors: Mapping[str, float]) -> list[str]:
-    ruined = [tensor for tensor in plan.tensors if errors[tensor.name] > _tolerable_error(tensor)]
+def _ruin_warnings(plan: OutputPlan, errors: Mapping[str, float]) -> list[str]:
+    ruined = [tensor for tensor in plan.tensors if errors.get(tensor.name, 0) > _tolerable_error(tensor)]
     ruined.sort(key=lambda tensor: -errors[tensor.name])
     warnings = [
         f"{tensor.name} has an error of {errors[tensor.name]:.0%} in {tensor.format.label}, "

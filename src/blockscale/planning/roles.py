@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from blockscale.files.model import LazyTensor
 from blockscale.formats import MXFP4, FloatFormat
+from blockscale.models.blocks import block_of
 
 
 class Role(StrEnum):
@@ -52,16 +53,9 @@ _NEVER_QUANTIZED = re.compile(
     re.VERBOSE,
 )
 
-BLOCK_PREFIX = re.compile(r"blk\.([0-9]{1,9})\.")
-
 
 def role_of(name: str) -> Role:
     return next((role for role, pattern in _ROLE_PATTERNS.items() if pattern.search(name)), Role.OTHER)
-
-
-def block_of(name: str) -> int | None:
-    match = BLOCK_PREFIX.match(name)
-    return int(match[1]) if match else None
 
 
 def file_order(name: str) -> tuple[int, str]:

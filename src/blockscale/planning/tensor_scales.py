@@ -1,41 +1,19 @@
-"""NAME.scale tensors, by which llama.cpp multiplies the product of NAME.weight.
+"""NVFP4's block scales end at 2^-10, so real weights need a tensor scale to reach their middle."""
 
-NVFP4's block scales end at 2^-10, so real weights need one to reach the middle of their range.
-"""
-
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Iterable, Mapping
+from contextlib import closing
 
 import numpy as np
 
-from blockscale.files.checkpoint_text import some_of
-from blockscale.files.model import LazyTensor, Model
-from blockscale.formats import F32, NVFP4
-from blockscale.kernels.codec import as_float32
-from blockscale.planning.metadata import architecture_of, mtp_layers
+from blockscale.executor import Executor
+from blockscale.files.model import LazyTensor
+from blockscale.formats import F32
 from blockscale.planning.plan import PlannedTensor
-from blockscale.planning.reading import read_values
-from blockscale.planning.roles import block_of
+from blockscale.planning.reading import finite_peak, read_values, slab_ranges
+from blockscale.progress import Observer
 
 _NVFP4_LARGEST = 6 * 448
-_NEW = "NVFP4 tensor scale"
-
-_ATTENTION = {"attn_q", "attn_k", "attn_v", "attn_output"}
-_FEED_FORWARD = {"ffn_gate", "ffn_up", "ffn_down"}
-_EXPERTS = {f"{name}_exps" for name in _FEED_FORWARD}
-_SHARED_EXPERT = {f"{name}_shexp" for name in _FEED_FORWARD}
-_LINEAR_ATTENTION = {"attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta", "ssm_out"}
-
-# llama.cpp loads these scales for any architecture, but a graph that does not apply one ignores it
-# in silence. So this lists only what a test has seen applied.
-APPLIED_SCALES = {
-    "llama": _ATTENTION | _FEED_FORWARD | _EXPERTS,
-    "gemma3": _ATTENTION,
-    "qwen2": _ATTENTION,
-    "qwen3": _ATTENTION | _FEED_FORWARD,
-    "qwen3moe": _ATTENTION | _EXPERTS,
-    "qwen35": _ATTENTION | _LINEAR_ATTENTION | _FEED_FORWARD,
-    "qwen35moe": _ATTENTION | _LINEAR_ATTENTION | _EXPERTS | _SHARED_EXPERT,
-}
 
 
 class Scales(LazyTensor):
@@ -43,7 +21,6 @@ class Scales(LazyTensor):
 
     def __init__(self, name: str, peaks: np.ndarray) -> None:
         super().__init__(name, peaks.shape, F32)
-        self.peaks = peaks
         ideal = (peaks / _NVFP4_LARGEST).astype(np.float32)
         self.values = np.where(ideal >= np.finfo(np.float32).tiny, ideal, np.float32(1))
 
@@ -51,74 +28,37 @@ class Scales(LazyTensor):
         return self.values[None][start:stop]
 
 
-class _Folded(LazyTensor):
-    """A weight times the scale that came with it."""
-
-    def __init__(self, weight: LazyTensor, scale: LazyTensor) -> None:
-        super().__init__(weight.name, weight.shape, F32)
-        self._weight = weight
-        self._factors = as_float32(read_values(scale, 0, scale.rows)).reshape(-1, 1)
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        matrix = np.arange(start, stop) // (self.rows // len(self._factors))
-        with np.errstate(all="ignore"):
-            return as_float32(read_values(self._weight, start, stop)) * self._factors[matrix]
+def scale_name(weight: str, kind: str = "scale") -> str:
+    """As GGUF has it."""
+    return weight.removesuffix("weight") + kind
 
 
-@dataclass(frozen=True)
-class Rescaled:
-    tensors: list[PlannedTensor]
-    sources: dict[str, LazyTensor]
-    notes: list[str]
-
-
-def plan_scales(planned: list[PlannedTensor], model: Model, add_scales: bool) -> Rescaled:
-    """Give new NVFP4 tensors a scale where it will be applied, and fold in those that no longer fit.
-
-    An NVFP4 source decodes to values of up to 2688, more than the ROCm types hold, so its scale is
-    folded in when its type changes. Any other scale is copied, and stays right.
-    """
-    sources = {tensor.name: tensor for tensor in model.tensors}
-    scalable = _scalable(model) if add_scales else set()
-    tensors, dropped, folded, unscaled = [], set(), [], []
-    for tensor in planned:
-        if not tensor.copied:
-            stem = tensor.name.removesuffix("weight")
-            name, old = f"{stem}scale", sources.get(f"{stem}scale")
-            replaceable = old is None or _is_tensor_scale(old, tensor)
-            scaled = tensor.format == NVFP4 and tensor.name in scalable and replaceable
-            if old is not None and replaceable and (scaled or tensor.source == NVFP4):
-                sources[tensor.name] = _Folded(sources[tensor.name], old)
-                dropped |= {sources.pop(key).name for key in (name, f"{stem}input_scale") if key in sources}
-                folded.append(name)
-            if scaled:
-                tensors.append(PlannedTensor(name, (tensor.matrices,), F32, F32, _NEW, shard=tensor.shard))
-                tensor = replace(tensor, scale=name)
-            elif tensor.format == NVFP4 and add_scales:
-                unscaled.append(tensor.name)
-        tensors.append(tensor)
-
-    notes = []
-    if folded:
-        notes.append(f"folded into their weights, and left out with any input_scale: {some_of(folded)}")
-    if unscaled:
-        notes.append(f"NVFP4 without a tensor scale, which llama.cpp might ignore here: {some_of(unscaled)}")
-    return Rescaled([t for t in tensors if t.name not in dropped or t.reason == _NEW], sources, notes)
-
-
-def _is_tensor_scale(scale: LazyTensor, weight: PlannedTensor) -> bool:
-    return scale.format == F32 and scale.rows * scale.columns in (1, weight.matrices)
-
-
-def _scalable(model: Model) -> set[str]:
-    """The weights whose scale llama.cpp is known to apply."""
-    kinds, names = APPLIED_SCALES.get(architecture_of(model), set()), {t.name for t in model.tensors}
-    mtp = mtp_layers(model)  # stock llama.cpp does not run these blocks, so no test can vouch for them
-    blocks = {block for name in names if (block := block_of(name)) is not None and block not in mtp}
+def measure_scales(
+    planned: Iterable[PlannedTensor],
+    tensors: Mapping[str, LazyTensor],
+    executor: Executor,
+    observer: Observer,
+    headroom: float = 1.0,
+) -> dict[str, Scales]:
+    """For those that get one, by the scale's name. A fused group shares the largest of its members'."""
+    scaled = {tensor.scale: tensor for tensor in planned if tensor.scale}
+    if not scaled:
+        return {}
+    names = [t.name for t in scaled.values()] + [name for t in scaled.values() for name in t.fused]
+    members = [tensors[name] for name in dict.fromkeys(names)]
+    observer.started("Measuring", 0, sum(tensor.rows * tensor.columns for tensor in members))
+    peaks = {tensor.name: np.zeros(math.prod(tensor.shape[:-2])) for tensor in members}
+    slabs = [(tensor, *rows) for tensor in members for rows in slab_ranges(tensor.shape, by_matrix=True)]
+    with closing(executor.map(_read_peak, slabs)) as found:
+        for (tensor, matrix, start, stop), peak in zip(slabs, found, strict=True):
+            peaks[tensor.name][matrix] = max(peaks[tensor.name][matrix], peak)
+            observer.advanced((stop - start) * tensor.columns)
     return {
-        f"blk.{block}.{kind}.weight"
-        for block in blocks
-        for kind in kinds
-        # Outside attention, the graph adds a bias first and so scales that too.
-        if kind in _ATTENTION or f"blk.{block}.{kind}.bias" not in names
+        scale: Scales(scale, headroom * np.max([peaks[name] for name in t.fused or [t.name]], axis=0))
+        for scale, t in scaled.items()
     }
+
+
+def _read_peak(slab: tuple[LazyTensor, int, int, int]) -> float:
+    source, _, start, stop = slab
+    return finite_peak(source, read_values(source, start, stop), start)

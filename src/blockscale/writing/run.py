@@ -2,84 +2,71 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-import numpy as np
-
 from blockscale.executor import Executor, Threads
-from blockscale.files.model import LazyTensor
-from blockscale.files.staging.destination import check_destination
-from blockscale.files.staging.output import Record, StagedOutput
+from blockscale.files.staging.output import Record, StagedOutput, work_folder
 from blockscale.planning.fingerprint import fingerprint
-from blockscale.planning.job import Job
+from blockscale.planning.job import Job, Tensors
 from blockscale.planning.plan import PlannedTensor
-from blockscale.planning.reading import finite_peak, read_values
+from blockscale.planning.reading import slab_ranges
 from blockscale.planning.result import Result, summarize
-from blockscale.planning.tensor_scales import Scales
+from blockscale.planning.tensor_scales import measure_scales
 from blockscale.progress import Observer
-from blockscale.simd.threads import thread_count
-from blockscale.writing.slabs import Slab, slab_ranges, write_slab
-
-
-def local_executor(threads: int | None) -> Executor:
-    return Threads(thread_count(threads))
+from blockscale.writing.slabs import OutputSlab, write_slab
 
 
 @contextmanager
 def opened_executor(
-    ray: str | None, threads: int | None, folder: Path | None, observer: Observer
+    ray: str | None, threads: int, folder: Path | None, observer: Observer
 ) -> Iterator[Executor]:
     """Threads, or the Ray cluster at an address. Its work will write into `folder`."""
     if ray is None:
-        yield local_executor(threads)
+        yield Threads(threads)
         return
     from blockscale.writing.ray.connection import connected
 
-    with connected(ray, thread_count(threads)):
+    with connected(ray, threads):
         from blockscale.writing.ray.tasks import RayTasks
 
         yield RayTasks(folder, observer)
 
 
 def run_job(
-    job: Job,
-    executor: Executor,
-    *,
-    force: bool = False,
-    dry_run: bool = False,
-    observer: Observer | None = None,
-    announce: bool = True,
+    job: Job, executor: Executor, observer: Observer, *, force: bool, dry_run: bool = False
 ) -> Result:
-    plan, observer = job.plan, observer or Observer()
-    if dry_run:
-        observer.planned(plan)
-        return summarize(plan, None)
-    for shard in plan.shards:
-        check_destination(shard.path, force=force, inputs=job.inputs)
-    if announce:
-        observer.planned(plan)
+    if not dry_run:
+        job.check_output(force)
+        if job.plan.folder:
+            observer.working_in(work_folder(job.plan.folder))
+    observer.planned(job.plan)
+    return summarize(job.plan, None if dry_run else write(job, executor, observer, force=force))
 
-    files = [(shard.path, shard.size) for shard in plan.shards]
-    with StagedOutput(files, fingerprint(job), force=force) as output:
-        scales = measure_scales(job, executor, observer)
+
+def write(job: Job, executor: Executor, observer: Observer, *, force: bool) -> dict[str, float]:
+    """Gives each tensor's relative error."""
+    plan, files = job.plan, [(shard.path, shard.size) for shard in job.plan.shards]
+    with StagedOutput(files, fingerprint(job), force=force, folder=plan.folder) as output:
+        unfitted = (tensor for tensor in plan.tensors if tensor.name not in job.fitted)
+        sources = {**job.sources, **measure_scales(unfitted, job.sources, executor, observer), **job.fitted}
         skipped = len(output.records)
-        done = sum(step.weights for step in islice(_steps(job), skipped))
+        done = sum(rows.weights for rows in islice(_row_runs(job), skipped))
         observer.started("Writing", done, sum(tensor.weights for tensor in plan.tensors))
-        slabs = (_slab(job, step, scales, output.parts) for step in islice(_steps(job), skipped, None))
+        slabs = (_slab(job, rows, sources, output.parts) for rows in islice(_row_runs(job), skipped, None))
         with closing(executor.map(write_slab, slabs)) as records:
-            for step, record in zip(islice(_steps(job), skipped, None), records, strict=True):
-                output.record(step.tensor.shard, record)
-                observer.advanced(step.weights)
+            for rows, record in zip(islice(_row_runs(job), skipped, None), records, strict=True):
+                output.record(rows.tensor.shard, record)
+                observer.advanced(rows.weights)
         output.publish([shard.header for shard in plan.shards])
-    return summarize(plan, _relative_errors(job, output.records))
+    return _relative_errors(job, output.records) | dict(job.fitted_errors)
 
 
 @dataclass(frozen=True)
-class _Step:
+class _RowRun:
     tensor: PlannedTensor
     matrix: int
     start: int
@@ -90,53 +77,32 @@ class _Step:
         return (self.stop - self.start) * self.tensor.columns
 
 
-def _steps(job: Job) -> Iterator[_Step]:
+def _row_runs(job: Job) -> Iterator[_RowRun]:
     """The same sequence in every run of a job, whatever the executor: the journal counts along it."""
     for tensor in job.plan.tensors:
-        for rows in slab_ranges(tensor, by_matrix=tensor.scale is not None or tensor.name in job.importance):
-            yield _Step(tensor, *rows)
+        by_matrix = tensor.name not in job.fitted and bool(tensor.scale or tensor.name in job.importance)
+        yield from (_RowRun(tensor, *rows) for rows in slab_ranges(tensor.shape, by_matrix))
 
 
-def _slab(job: Job, step: _Step, scales: Mapping[str, Scales], parts: Sequence[Path]) -> Slab:
-    tensor = step.tensor
+def _slab(job: Job, rows: _RowRun, sources: Tensors, parts: Sequence[Path]) -> OutputSlab:
+    tensor = rows.tensor
     vectors = job.importance.get(tensor.name)
-    return Slab(
-        source=scales.get(tensor.name) or job.sources[tensor.name],
+    return OutputSlab(
+        source=sources[tensor.name],
+        is_fitted=tensor.name in job.fitted,
         tensor=tensor,
-        start=step.start,
-        stop=step.stop,
-        importance=None if vectors is None else vectors[step.matrix],
-        divisor=float(scales[tensor.scale].values[step.matrix]) if tensor.scale else 1.0,
+        start=rows.start,
+        stop=rows.stop,
+        importance=None if vectors is None else vectors[rows.matrix],
+        divisor=sources[tensor.scale].read(0, 1).item(rows.matrix) if tensor.scale else 1.0,
         part=parts[tensor.shard],
     )
-
-
-def measure_scales(job: Job, executor: Executor, observer: Observer) -> dict[str, Scales]:
-    """A first pass, over the tensors that get a tensor scale."""
-    scaled = {tensor.scale: tensor for tensor in job.plan.tensors if tensor.scale}
-    if not scaled:
-        return {}
-    observer.started("Measuring", 0, sum(tensor.weights for tensor in scaled.values()))
-    steps = [step for step in _steps(job) if step.tensor.scale]
-    peaks = {tensor.name: np.zeros(tensor.matrices) for tensor in scaled.values()}
-    reads = ((job.sources[step.tensor.name], step.start, step.stop) for step in steps)
-    with closing(executor.map(_read_peak, reads)) as found:
-        for step, peak in zip(steps, found, strict=True):
-            by_matrix = peaks[step.tensor.name]
-            by_matrix[step.matrix] = max(by_matrix[step.matrix], peak)
-            observer.advanced(step.weights)
-    return {name: Scales(name, peaks[tensor.name]) for name, tensor in scaled.items()}
-
-
-def _read_peak(rows: tuple[LazyTensor, int, int]) -> float:
-    source, start, stop = rows
-    return finite_peak(source, read_values(source, start, stop), start)
 
 
 def _relative_errors(job: Job, records: Sequence[Record]) -> dict[str, float]:
     errors: defaultdict[str, float] = defaultdict(float)
     energies: defaultdict[str, float] = defaultdict(float)
-    for step, (error, energy) in zip(_steps(job), records, strict=True):
-        errors[step.tensor.name] += error
-        energies[step.tensor.name] += energy
+    for rows, (error, energy) in zip(_row_runs(job), records, strict=True):
+        errors[rows.tensor.name] += error
+        energies[rows.tensor.name] += energy
     return {name: math.sqrt(errors[name] / energy) if energy else 0.0 for name, energy in energies.items()}

@@ -1,7 +1,6 @@
 """The unit of work: read a run of rows, encode it, and write it at its place in the output."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,19 +11,17 @@ from blockscale.files.model import LazyTensor
 from blockscale.files.staging.disk import write_at
 from blockscale.formats import BlockFormat, Format
 from blockscale.kernels.codec import as_float32, decode_rows, encode_rows
-from blockscale.planning.importance import unweighted_blocks
+from blockscale.planning.gguf.importance import unweighted_blocks
 from blockscale.planning.plan import PlannedTensor
-from blockscale.planning.reading import finite_peak, read_values, read_verbatim
-
-_SLAB_VALUES = 1 << 20
-_ROW_MULTIPLE = 16  # the encoders work on this many rows at once
+from blockscale.planning.reading import NO_GGML_ID, finite_peak, read_values, read_verbatim
 
 
 @dataclass(frozen=True)
-class Slab:
+class OutputSlab:
     """All that a worker needs, wherever it runs."""
 
     source: LazyTensor
+    is_fitted: bool  # then the source is already in the planned type
     tensor: PlannedTensor
     start: int
     stop: int
@@ -33,33 +30,27 @@ class Slab:
     part: Path
 
 
-def slab_ranges(tensor: PlannedTensor, by_matrix: bool) -> Iterator[tuple[int, int, int]]:
-    """(matrix, start, stop) of each slab. Only `by_matrix` tells the experts apart."""
-    step = max(_SLAB_VALUES // tensor.columns, 1)
-    if step > _ROW_MULTIPLE:
-        step -= step % _ROW_MULTIPLE
-    matrices = tensor.matrices if by_matrix else 1
-    rows = tensor.rows // matrices
-    for matrix in range(matrices):
-        end = (matrix + 1) * rows
-        for start in range(matrix * rows, end, step):
-            yield matrix, start, min(start + step, end)
-
-
-def write_slab(slab: Slab) -> tuple[float, float]:
-    """Returns the sum of squared errors, and that of the squared weights; zeros for a copy."""
+def write_slab(slab: OutputSlab) -> tuple[float, float]:
+    """Returns the sum of squared errors, and that of the squared weights; zeros if it encodes nothing."""
     tensor = slab.tensor
-    if tensor.copied:
+    if slab.is_fitted or tensor.copied:
         data, error, energy = read_verbatim(slab.source, slab.start, slab.stop), 0.0, 0.0
     else:
         data, error, energy = _encode(slab, read_values(slab.source, slab.start, slab.stop))
-    offset = tensor.offset + slab.start * tensor.format.row_bytes(tensor.columns)
-    write_at(slab.part, data.view(np.uint8).data, offset)
+    outputs = tensor.scheme.outputs(data, slab.divisor, slab.start == 0) if tensor.scheme else [data]
+    for rows, offset in zip(outputs, tensor.offsets, strict=False):
+        stored = np.ascontiguousarray(rows).view(np.uint8)
+        write_at(slab.part, stored.data, offset + slab.start * stored.shape[1])
     return error * slab.divisor**2, energy * slab.divisor**2
 
 
-def _encode(slab: Slab, values: np.ndarray) -> tuple[np.ndarray, float, float]:
+def _encode(slab: OutputSlab, values: np.ndarray) -> tuple[np.ndarray, float, float]:
     fmt, search = slab.tensor.format, slab.tensor.search
+    if fmt.ggml_id == NO_GGML_ID:
+        from blockscale.writing.mxfp8 import encode_mxfp8  # no other type needs its modules
+
+        finite_peak(slab.source, values, slab.start)
+        return encode_mxfp8(as_float32(values), fmt)
     encoded = encode_rows(values, fmt, importance=slab.importance, search=search, divisor=slab.divisor)
     data, sums_hold = encoded.data, math.isfinite(encoded.error + encoded.energy)
     sums_hold &= encoded.energy > 0  # the squares of tiny weights underflow

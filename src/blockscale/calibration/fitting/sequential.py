@@ -18,18 +18,16 @@ from blockscale.calibration.fitting.problems import (
 )
 from blockscale.calibration.fitting.solving import solve
 from blockscale.calibration.fitting.sublayer import Sublayer
-from blockscale.calibration.store import Store, StoredTensor
-from blockscale.calibration.tensors import matrices_of, read_floats
+from blockscale.calibration.store import FittedTensor, Store
 from blockscale.evaluation.layerwise import embed_chunks, mtp_streams, run_chunks
 from blockscale.executor import Executor
 from blockscale.files.model import LazyTensor, Model
 from blockscale.formats import F32, BlockFormat, FloatFormat
-from blockscale.kernels.codec import largest_magnitude
 from blockscale.models.architecture import network_for
 from blockscale.models.forward.graph import Graph
 from blockscale.models.forward.weights import Weights
 from blockscale.planning.plan import PlannedTensor
-from blockscale.planning.tensor_scales import Scales
+from blockscale.planning.tensor_scales import measure_scales
 from blockscale.progress import Observer
 
 _SCALE_HEADROOM = 1.5  # of an NVFP4 tensor scale: corrections and the search go past the largest weight
@@ -145,7 +143,7 @@ class Fitter:
         for problem in problems:
             tensor = self.planned[problem.name]
             if tensor.scale and problem.name not in divisors:
-                divisors[problem.name] = self._write_tensor_scales(sources[problem.name])
+                divisors[problem.name] = self._write_tensor_scales(tensor)
             if measured and problem.hessian is None and self._is_rounded(problem.name):
                 record["unreached"].append(
                     problem.name + f" (expert {problem.matrix})" * (tensor.matrices > 1)
@@ -162,18 +160,13 @@ class Fitter:
                 record["errors"][name] = math.sqrt(error / energy) if energy else 0.0
                 self._adopt(name)
 
-    def _write_tensor_scales(self, source: LazyTensor) -> np.ndarray:
-        height = source.rows // matrices_of(source)
-        peaks = [
-            largest_magnitude(read_floats(source, row, row + height)) for row in range(0, source.rows, height)
-        ]
-        if fused := [self.weights.tensors[name] for name in self.planned[source.name].fused]:
-            peaks = [max(largest_magnitude(read_floats(member, 0, member.rows)) for member in fused)]
-        scales = Scales(source.name, np.array(peaks) * _SCALE_HEADROOM).values
-        self._stored(source.name)[1].write(0, scales)
-        return scales
+    def _write_tensor_scales(self, tensor: PlannedTensor) -> np.ndarray:
+        found = measure_scales([tensor], self.weights.tensors, self.executor, Observer(), _SCALE_HEADROOM)
+        (scales,) = found.values()
+        self._stored(tensor.name)[1].write(0, scales.values)
+        return scales.values
 
-    def _stored(self, name: str) -> list[StoredTensor]:
+    def _stored(self, name: str) -> list[FittedTensor]:
         """A tensor, and its tensor scales if it has any."""
         tensor = self.planned[name]
         scales = [self.store.tensor(tensor.scale, (tensor.matrices,), F32)] if tensor.scale else []

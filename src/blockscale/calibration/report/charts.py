@@ -16,7 +16,7 @@ class Series(NamedTuple):
     dots: bool = True  # or else a dashed line
 
 
-class _Axis(NamedTuple):
+class _ChartAxis(NamedTuple):
     ticks: list[float]
     place: Callable[[float], float]
 
@@ -57,19 +57,19 @@ def chart(
     )
 
 
-def _linear(low: float, high: float, start: float, end: float, finest: float = 0) -> _Axis:
+def _linear(low: float, high: float, start: float, end: float, finest: float = 0) -> _ChartAxis:
     rough = max((high - low) / _TICKS, finest)
     power = 10 ** math.floor(math.log10(rough))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
     ticks = [step * count for count in range(math.ceil(low / step), math.floor(high / step) + 1)]
-    return _Axis(ticks, lambda value: start + (end - start) * (value - low) / (high - low))
+    return _ChartAxis(ticks, lambda value: start + (end - start) * (value - low) / (high - low))
 
 
-def _logarithmic(least: float, most: float) -> _Axis:
+def _logarithmic(least: float, most: float) -> _ChartAxis:
     low, high = math.log10(least / 2), math.log10(most * 2)
     factors = (1, 2, 5) if high - low < 3 else (1,)
     rounds = (factor * 10.0**power for power in range(math.floor(low), math.ceil(high)) for factor in factors)
-    return _Axis(
+    return _ChartAxis(
         [tick for tick in rounds if low <= math.log10(tick) <= high],
         lambda value: _BOTTOM + (_TOP - _BOTTOM) * (math.log10(value) - low) / (high - low),
     )

@@ -7,10 +7,11 @@ from html import escape
 
 import numpy as np
 
-import blockscale
 from blockscale.calibration.report.charts import Series, chart
+from blockscale.models.blocks import block_of
 from blockscale.planning.result import Calibration, Result, TensorResult
-from blockscale.planning.roles import block_of
+from blockscale.sizes import axis_unit
+from blockscale.version import __version__
 
 _STYLE = """
 :root { color-scheme: light dark }
@@ -39,7 +40,7 @@ def render_report(result: Result, calibration: Calibration, command: str) -> byt
         "Types": _types(result),
         "Layers": _layers(result.tensors),
         "Warnings": warnings and f"<ul>{warnings}</ul>",
-        "To reproduce": f"<p>With blockscale {blockscale.__version__}:</p><pre>{escape(command)}</pre>",
+        "To reproduce": f"<p>With blockscale {__version__}:</p><pre>{escape(command)}</pre>",
     }
     page = (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
@@ -59,7 +60,7 @@ def _quality(result: Result, calibration: Calibration) -> str:
         return "<p>Not measured: the text was too short to hold any out, or the model overflowed on it.</p>"
     measured = {"Calibrated": kld, "Plain rounding, same types": calibration.plain_kld}
     rows = [(label, f"{own.mean:.4g}", f"{own.error:.2g}") for label, own in measured.items() if own]
-    unit, scale = ("GB", 1e9) if result.size >= 1e9 else ("MB", 1e6)
+    unit, scale = axis_unit(result.size)
     series = [Series(label, [(result.size / scale, own.mean)]) for label, own in measured.items() if own]
     curve = anchored_curve(calibration.curve, result.size, kld.mean)
     note = ""

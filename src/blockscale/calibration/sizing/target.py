@@ -1,20 +1,19 @@
 """A size target: from the survey's costs to a plan that is never over it."""
 
 import math
-import re
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from blockscale.calibration.options import Options
 from blockscale.calibration.sizing.budget import Choice, Menus, best_mix, smallest_mix, upgrades
 from blockscale.calibration.sizing.survey import PROBE, Costs
 from blockscale.errors import BlockscaleError
 from blockscale.formats import Q4_0_ROCMFP4, Q4_0_ROCMFP4_FAST, FloatFormat, Format
+from blockscale.planning.gguf.planner import GgufPlanner
 from blockscale.planning.job import Job
-from blockscale.planning.plan import Plan, PlannedTensor
-from blockscale.planning.recipe import Recipe
-from blockscale.planning.routing import is_left_to_preset
+from blockscale.planning.plan import Decider, OutputPlan, PlannedTensor
 
 # The forks' GPU kernels are tuned for these, so they win where the costs are about equal.
 _PREFERRED, _PREFERENCE = (Q4_0_ROCMFP4, Q4_0_ROCMFP4_FAST), 0.97
@@ -22,12 +21,12 @@ _CURVE_POINTS = 60
 
 
 class Sizing:
-    def __init__(self, recipe: Recipe, make_job: Callable[[Recipe], Job], options: Options) -> None:
+    def __init__(self, planner: GgufPlanner, options: Options) -> None:
         """Refuses an impossible target at once, before anything is measured."""
-        self._recipe, self._make_job, self._options = recipe, make_job, options
-        plan = make_job(replace(recipe, allow_requantize=True)).plan
+        self._planner, self._options = planner, options
+        plan = self._job_with(allow_requantize=True).plan
         self._weights = sum(tensor.weights for tensor in plan.tensors)
-        self._free = [tensor for tensor in plan.tensors if is_left_to_preset(tensor)]
+        self._free = [tensor for tensor in plan.tensors if tensor.decider == Decider.PRESET]
         self._types = self._types_on_offer()
         self._limit = options.target_size or int((options.target_bpw or 0) * self._weights / 8)
         mix = smallest_mix(self._menus({}))
@@ -54,7 +53,7 @@ class Sizing:
             job = replace(job, plan=replace(job.plan, notes=(*job.plan.notes, note)))
         return job
 
-    def curve(self, costs: Costs, plan: Plan) -> tuple[tuple[int, float], ...]:
+    def curve(self, costs: Costs, plan: OutputPlan) -> tuple[tuple[int, float], ...]:
         """File sizes, and the summed cost of the best mix at each."""
         overhead = self._fixed + plan.size - self._size(plan)
         points = [
@@ -66,14 +65,15 @@ class Sizing:
         ]
         return (*points[: -1 : max(1, len(points) // _CURVE_POINTS)], points[-1])
 
-    def _size(self, plan: Plan) -> int:
+    def _size(self, plan: OutputPlan) -> int:
         """Bits per weight count the tensors alone, as in the summary."""
         return plan.size if self._options.target_size else sum(tensor.nbytes for tensor in plan.tensors)
 
     def _job(self, mix: Mapping[str, Choice]) -> Job:
-        return self._make_job(
-            replace(self._recipe, mix={name: choice.format for name, choice in mix.items()})
-        )
+        return self._job_with(mix={name: choice.format for name, choice in mix.items()})
+
+    def _job_with(self, **changes: Any) -> Job:
+        return replace(self._planner, recipe=replace(self._planner.recipe, **changes)).job()
 
     def _types_on_offer(self) -> dict[str, dict[Format, Format]]:
         """For each tensor, the types to ask for and those that it then gets.
@@ -84,8 +84,7 @@ class Sizing:
         offers = {t.name: {fmt: fmt for fmt in types if t.columns % fmt.block_size == 0} for t in self._free}
         misfits = {name for name, own in offers.items() if not own}
         for fmt in types if misfits else ():
-            recipe = replace(self._recipe, mix=dict.fromkeys(misfits, fmt), allow_requantize=True)
-            for tensor in self._make_job(recipe).plan.tensors:
+            for tensor in self._job_with(mix=dict.fromkeys(misfits, fmt), allow_requantize=True).plan.tensors:
                 if tensor.name in misfits:
                     offers[tensor.name][fmt] = tensor.format
         return offers
@@ -107,9 +106,3 @@ class Sizing:
             )
 
         return {t.name: [choice(t, *offer) for offer in self._types[t.name].items()] for t in self._free}
-
-
-def mix_as_overrides(tensors: Sequence[PlannedTensor]) -> str:
-    """The lines of a --tensor-type-file."""
-    chosen = (tensor for tensor in tensors if tensor.reason != "never quantized" and len(tensor.shape) > 1)
-    return "".join(f"^{re.escape(tensor.name)}$={tensor.format.name}\n" for tensor in chosen)

@@ -5,7 +5,8 @@ from typing import Any
 
 import click
 
-from blockscale.cli.text import format_size, say
+from blockscale.cli.text import say
+from blockscale.sizes import format_size
 
 _PATH = click.Path(path_type=Path, readable=False)
 

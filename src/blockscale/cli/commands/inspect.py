@@ -9,11 +9,12 @@ from typing import Any
 import click
 import numpy as np
 
-from blockscale.cli.text import counted, format_size, say, say_json, say_table
+from blockscale.cli.text import counted, say, say_json, say_table
 from blockscale.errors import BlockscaleError
 from blockscale.files.gguf.reader import GgufModel, read_gguf
 from blockscale.files.model import Value, ValueType
 from blockscale.planning.inspect import Tally, Verdict, check_tensors, tally, tally_by_type
+from blockscale.sizes import format_size
 
 _SHOWN_ITEMS = 6
 _SHOWN_CHARACTERS = 70

@@ -26,7 +26,7 @@ class TensorEntry:
 
 
 @dataclass(frozen=True)
-class Layout:
+class FileLayout:
     """All bytes that belong to neither the header nor a tensor are zero."""
 
     header: bytes  # with its padding
@@ -34,7 +34,7 @@ class Layout:
     size: int  # with the last tensor's padding
 
 
-def lay_out(metadata: Metadata, entries: Sequence[TensorEntry], *, ids: str = "rocmfpx") -> Layout:
+def lay_out(metadata: Metadata, entries: Sequence[TensorEntry], *, ids: str = "rocmfpx") -> FileLayout:
     """Tensors keep their order. Their type ids and general.file_type are put into the dialect `ids`."""
     dialect, alignment = dialect_named(ids), alignment_of(metadata)
     parts = [MAGIC, struct.pack("<IQQ", max(VERSIONS), len(entries), len(metadata))]
@@ -59,7 +59,7 @@ def lay_out(metadata: Metadata, entries: Sequence[TensorEntry], *, ids: str = "r
 
     parts.append(bytes(-sum(map(len, parts)) % alignment))
     header = b"".join(parts)
-    return Layout(header, [len(header) + offset for offset in offsets.values()], len(header) + data_size)
+    return FileLayout(header, [len(header) + offset for offset in offsets.values()], len(header) + data_size)
 
 
 def _gguf_shape(entry: TensorEntry) -> list[int]:

@@ -42,19 +42,17 @@ class File(NamedTuple):
         return cls(name, content, len(content))
 
 
-class Place(NamedTuple):
-    file: int
-    offset: int
-
-
 def json_file(name: str, content: dict[str, Any]) -> File:
     return File.holding(name, json.dumps(content, indent=2).encode() + b"\n")
 
 
-def lay_out(groups: Sequence[Sequence[Entry]], limit: int) -> tuple[list[File], dict[str, Place]]:
-    """Files of at most `limit` bytes, and an index if there are several. A group is never split."""
+def lay_out(groups: Sequence[Sequence[Entry]], limit: int) -> tuple[list[File], dict[str, tuple[int, int]]]:
+    """Files of at most `limit` bytes, and an index if there are several. A group is never split.
+
+    Also gives the number of each entry's file, and its offset there.
+    """
     shards, files = _split(groups, limit), []
-    places: dict[str, Place] = {}
+    places: dict[str, tuple[int, int]] = {}
     for index, entries in enumerate(shards):
         table, begins, end = dict(_METADATA), {}, 0
         # The format allows no gaps, so only this order aligns every tensor.
@@ -62,12 +60,12 @@ def lay_out(groups: Sequence[Sequence[Entry]], limit: int) -> tuple[list[File], 
             table |= entry.described_at(end)
             begins[entry.name], end = end, end + entry.nbytes
         header = _header(table)
-        places |= {name: Place(index, len(header) + begin) for name, begin in begins.items()}
+        places |= {name: (index, len(header) + begin) for name, begin in begins.items()}
         number = f"-{index + 1:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
         files.append(File(f"model{number}.safetensors", header, len(header) + end))
     if len(shards) > 1:
         total = sum(entry.nbytes for group in groups for entry in group)
-        weight_map = {name: files[place.file].name for name, place in sorted(places.items())}
+        weight_map = {name: files[index].name for name, (index, _) in sorted(places.items())}
         files.append(json_file(INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map}))
     return files, places
 

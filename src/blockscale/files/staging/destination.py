@@ -2,11 +2,13 @@
 
 import errno
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from blockscale.errors import BlockscaleError
+from blockscale.sizes import format_size
 
 
 def check_destination(path: Path, *, force: bool, inputs: Iterable[Path] = ()) -> None:
@@ -23,6 +25,34 @@ def check_destination(path: Path, *, force: bool, inputs: Iterable[Path] = ()) -
                 raise BlockscaleError(f"the output {path} is also an input; choose another output")
         if os.path.lexists(path) and not force:
             raise already_exists(path)
+
+
+def check_folder(path: Path) -> None:
+    """Refuse a path that a new folder cannot be renamed to. An empty folder may be there."""
+    with explained(path):
+        if not os.path.lexists(path):
+            check_destination(path, force=False)
+        elif not path.is_dir() or any(path.iterdir()):
+            raise BlockscaleError(
+                f"{path} already exists, and not even --force puts a folder in its place; "
+                "remove it, or name a new or empty folder with -o"
+            )
+        elif path.is_symlink() or path.is_mount() or path.samefile(Path.cwd()):
+            raise BlockscaleError(
+                f"cannot write {path}: a link, a mount point or the current folder cannot be replaced; "
+                "name a new folder inside it with -o"
+            )
+
+
+def check_space(
+    folder: Path, needed: int, what: object, way_out: str = "choose an output on another disk"
+) -> None:
+    usage = shutil.disk_usage(folder)
+    if usage.total and usage.free < needed:  # some network file systems report no size at all
+        raise BlockscaleError(
+            f"not enough disk space for {what}: it needs {format_size(needed)} and "
+            f"{format_size(usage.free)} is free; make room, or {way_out}"
+        )
 
 
 @contextmanager

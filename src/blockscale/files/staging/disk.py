@@ -1,9 +1,8 @@
-"""Writes, flushes and locks that also work on network file systems."""
+"""Writes and flushes that also work on network file systems."""
 
-import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -19,21 +18,6 @@ def write_at(path: Path, data: bytes | memoryview, offset: int) -> None:
 def sync(path: Path) -> None:
     with _opened(path, os.O_RDONLY) as descriptor:
         os.fsync(descriptor)
-
-
-def try_to_lock(descriptor: int) -> bool:
-    """False if another process holds it. A file system without locks must still be usable."""
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return not isinstance(error, BlockingIOError)
-    return True
-
-
-def remove_if_empty(folder: Path) -> None:
-    """Close its files first: NFS keeps a deleted file in the folder for as long as it is open."""
-    with suppress(OSError):
-        folder.rmdir()
 
 
 @contextmanager

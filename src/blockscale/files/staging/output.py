@@ -1,15 +1,13 @@
-"""Output files that appear only when complete, and that an interrupted run can take up again.
+"""Output that appears only when complete, and that an interrupted run can take up again.
 
 Work happens in the folder OUTPUT.partial, which holds a part for each file and a journal. The journal
-starts with a fingerprint of the job and goes on with a checksummed record for each finished step. It
-never runs ahead of the disk: a background thread flushes the parts, and only then appends records.
-A lock on the journal keeps a second run out.
+has a checksummed record for each finished step. It never runs ahead of the disk: a background thread
+flushes the parts, and only then appends records.
 """
 
 import errno
 import hashlib
 import os
-import shutil
 import struct
 import threading
 import zlib
@@ -19,9 +17,17 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from blockscale.errors import BlockscaleError, is_interruption
-from blockscale.files.staging.destination import already_exists, cannot_write, check_destination, explained
-from blockscale.files.staging.disk import remove_if_empty, sync, try_to_lock, write_at
+from blockscale.errors import is_interruption
+from blockscale.files.staging.destination import (
+    already_exists,
+    cannot_write,
+    check_destination,
+    check_folder,
+    check_space,
+    explained,
+)
+from blockscale.files.staging.disk import sync, write_at
+from blockscale.files.staging.work import WorkFolder
 
 Record = tuple[float, float]
 
@@ -39,24 +45,32 @@ class StagedOutput:
     that the fingerprint is the same. An error removes it.
     """
 
-    def __init__(self, files: Sequence[tuple[Path, int]], fingerprint: bytes, *, force: bool) -> None:
+    def __init__(
+        self,
+        files: Sequence[tuple[Path, int]],
+        fingerprint: bytes,
+        *,
+        force: bool,
+        folder: Path | None = None,
+    ) -> None:
+        """`files` has paths and sizes. If they make up a new `folder`, that appears as a whole."""
         self._paths = [path for path, _ in files]
         self._sizes = [size for _, size in files]
-        self._fingerprint = fingerprint
-        self._force = force
-        self._folder = work_folder(self._paths[0])
-        self._journal_path = self._folder / "blockscale-journal"
+        self._fingerprint, self._force, self._folder = fingerprint, force, folder
+        self._output = folder or self._paths[0]
         self._stop = threading.Event()
         self._flusher = threading.Thread(target=self._flush_until_stopped, daemon=True)
         self._flush_error: OSError | None = None
         self._unflushed: list[tuple[int, Record]] = []
         # A worker that outlives its run must not find another job's parts under the same names.
-        self.parts = [self._folder / f"{fingerprint.hex()[:16]}-{n}{_PART_SUFFIX}" for n in range(len(files))]
+        names = (f"{fingerprint.hex()[:16]}-{n}{_PART_SUFFIX}" for n in range(len(files)))
+        self.parts = [work_folder(self._output) / name for name in names]
         self.records: list[Record] = []
 
     def __enter__(self) -> Self:
-        with explained(self._paths[0]):
-            self._journal = self._lock()
+        journal = work_folder(self._output) / "blockscale-journal"
+        with explained(self._output):
+            self._work = WorkFolder(journal, f"*{_PART_SUFFIX}", self._output, "writing")
         try:
             if not self._resume():
                 self._start_afresh()
@@ -67,19 +81,17 @@ class StagedOutput:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        keep = True
         try:
             self._stop_flushing()
-            with suppress(OSError):
-                if is_interruption(error) and self.records and not self._flush_error:
+            keep = is_interruption(error) and bool(self.records) and not self._flush_error
+            if keep:
+                with suppress(OSError):
                     self._flush()
-                else:
-                    self._remove_parts()
-                    self._journal_path.unlink()
         finally:
-            os.close(self._journal)
-            remove_if_empty(self._folder)
+            self._work.close(keep=keep)
         if isinstance(error, OSError) and not isinstance(error, BrokenPipeError):
-            raise cannot_write(self._paths[0], error) from error
+            raise cannot_write(self._output, error) from error
 
     def record(self, part: int, record: Record) -> None:
         """The next step is done: its bytes are in `parts[part]`."""
@@ -93,10 +105,27 @@ class StagedOutput:
         self._stop_flushing()
         if self._flush_error:
             raise self._flush_error
-        for path, part, header in zip(self._paths, self.parts, headers, strict=True):
-            check_destination(path, force=self._force)
+        for part, header in zip(self.parts, headers, strict=True):
             write_at(part, header, 0)
             sync(part)
+        if self._folder:
+            self._name_folder(self._folder)
+        else:
+            self._name_files()
+
+    def _name_folder(self, folder: Path) -> None:
+        check_folder(folder)
+        draft = self._work.path / f"folder{_PART_SUFFIX}"
+        for path, part in zip(self._paths, self.parts, strict=True):
+            inside = draft / path.relative_to(folder)
+            inside.parent.mkdir(parents=True, exist_ok=True)
+            part.rename(inside)
+        _sync_folder(draft)
+        draft.rename(folder)  # which fails if that has come to hold anything
+
+    def _name_files(self) -> None:
+        for path in self._paths:
+            check_destination(path, force=self._force)
         # Readers open the first shard. While it is absent, they cannot mix old shards with new.
         if self._force and len(self._paths) > 1:
             self._paths[0].unlink(missing_ok=True)
@@ -105,35 +134,10 @@ class StagedOutput:
                 part.replace(path)
             else:
                 _move_unless_taken(part, path)
-        with suppress(OSError):  # not every file system can flush a folder
-            sync(self._paths[0].parent)
-
-    def _lock(self) -> int:
-        while True:
-            try:
-                self._folder.mkdir(exist_ok=True)
-            except FileExistsError:
-                raise BlockscaleError(
-                    f"cannot write {self._paths[0]}: the file {self._folder} has the name of its work "
-                    "folder; move that file, or choose another output"
-                ) from None
-            try:
-                journal = os.open(
-                    self._journal_path, os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o666
-                )
-            except FileNotFoundError:  # a finishing run has just removed the folder
-                continue
-            if not try_to_lock(journal):
-                os.close(journal)
-                raise BlockscaleError(
-                    f"another run is writing {self._paths[0]}; wait for it, or choose another output"
-                )
-            if os.fstat(journal).st_nlink:
-                return journal
-            os.close(journal)
+        _sync_folder(self._output.parent)
 
     def _resume(self) -> bool:
-        journal = os.pread(self._journal, os.fstat(self._journal).st_size, 0)
+        journal = self._work.read_journal()
         sizes = [part.stat().st_size if part.exists() else None for part in self.parts]
         if not journal.startswith(self._fingerprint) or sizes != self._sizes:
             return False
@@ -144,31 +148,17 @@ class StagedOutput:
                 break
             self.records.append(record)
             end += step
-        os.ftruncate(self._journal, end)
-        self._check_space(sum(self._sizes) - sum(part.stat().st_blocks * 512 for part in self.parts))
+        os.ftruncate(self._work.journal, end)
+        written = sum(part.stat().st_blocks * 512 for part in self.parts)
+        check_space(self._work.path, sum(self._sizes) - written, self._output)
         return True
 
     def _start_afresh(self) -> None:
-        os.ftruncate(self._journal, 0)
-        os.fsync(self._journal)  # or a power cut could leave old records to vouch for new parts
-        self._remove_parts()
-        self._check_space(sum(self._sizes))
+        self._work.start_afresh(self._fingerprint)
+        check_space(self._work.path, sum(self._sizes), self._output)
         for part, size in zip(self.parts, self._sizes, strict=True):
             with part.open("xb") as file:
                 file.truncate(size)
-        os.write(self._journal, self._fingerprint)
-
-    def _check_space(self, needed: int) -> None:
-        usage = shutil.disk_usage(self._folder)
-        if usage.total and usage.free < needed:  # some network file systems report no size at all
-            raise BlockscaleError(
-                f"not enough disk space for {self._paths[0]}: it needs {needed / 1e6:,.1f} MB and "
-                f"{usage.free / 1e6:,.1f} MB is free; make room, or choose an output on another disk"
-            )
-
-    def _remove_parts(self) -> None:
-        for part in self._folder.glob(f"*{_PART_SUFFIX}"):
-            part.unlink()
 
     def _entry(self, record: Record) -> bytes:
         packed = _RECORD.pack(*record)
@@ -180,7 +170,7 @@ class StagedOutput:
             sync(self.parts[part])
         del self._unflushed[: len(steps)]
         entries = b"".join(self._entry(record) for _, record in steps)
-        if os.write(self._journal, entries) < len(entries):
+        if os.write(self._work.journal, entries) < len(entries):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def _flush_until_stopped(self) -> None:
@@ -200,6 +190,11 @@ def work_folder(output: Path) -> Path:
     name = os.fsencode(output.name)
     too_long = len(name + b".partial") > _LONGEST_NAME
     return output.with_name(f"{hashlib.sha256(name).hexdigest() if too_long else output.name}.partial")
+
+
+def _sync_folder(folder: Path) -> None:
+    with suppress(OSError):  # not every file system can
+        sync(folder)
 
 
 def _move_unless_taken(part: Path, path: Path) -> None:

@@ -2,7 +2,9 @@
 
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +17,7 @@ from blockscale.formats import F32, FLOAT_FORMATS
 from blockscale.models.architecture import Architecture, architecture_for
 from blockscale.models.convert.config import Config
 from blockscale.models.convert.leftovers import account_for_leftovers
-from blockscale.models.convert.mapping import Weights
-from blockscale.models.source import MTP_MODES
+from blockscale.models.convert.mapping import CheckpointWeights
 from blockscale.tokenizer.convert import convert_tokenizer
 
 # Matrices that llama.cpp wants in F32, as it does every vector.
@@ -46,41 +47,47 @@ def check_config(folder: Path) -> None:
     architecture_for(config)(config).hyperparameters()
 
 
-def convert_checkpoint(
-    folder: Path, *, name: str | None = None, mtp: str = "keep", tokenizer_pre: str | None = None
-) -> Model:
-    """`mtp` keeps the multi-token prediction head, drops it, or gives only the head, as a draft model."""
-    if mtp not in MTP_MODES:
-        raise BlockscaleError(f"mtp is {mtp!r}; choose one of {', '.join(MTP_MODES)}")
-    source = str(folder)
-    require_checkpoint(source, list_folder(folder))
-    check_config(folder)
-    config = Config.read(folder)
-    checkpoint = open_checkpoint(folder)
-    stored, scale_notes = dequantize(source, checkpoint.arrays, config.section("quantization_config").values)
-    weights = Weights(source, stored)
+class CheckpointSource:
+    """A folder, checked and opened, with any quantized weights seen as floats."""
 
-    kind = architecture_for(config)
-    mtp_layers, mtp_notes = _count_mtp_layers(config, weights, mtp) if kind.supports_mtp else (0, [])
-    if mtp == "only" and not mtp_layers:
-        raise BlockscaleError(f"{source} has no MTP head that can be converted; leave out --mtp only")
-    architecture = kind(config, mtp_layers)
-    arrays = _apply_rules(architecture, weights, first_block=architecture.layers if mtp == "only" else 0)
-    notes = [*checkpoint.notes, *scale_notes, *mtp_notes, *architecture.notes]
-    notes += account_for_leftovers(weights, has_mtp=mtp_layers > 0, has_blocks=mtp != "only")
+    def __init__(self, folder: Path, check: Callable[[Path], object] = check_config) -> None:
+        require_checkpoint(str(folder), list_folder(folder))
+        check(folder)
+        self.folder, self.config = folder, Config.read(folder)
+        checkpoint, declared = open_checkpoint(folder), self.config.section("quantization_config").values
+        self.files, self.notes = checkpoint.files, checkpoint.notes
+        self.arrays, self._scale_notes = dequantize(str(folder), checkpoint.arrays, declared)
 
-    size = None if kind.may_omit_vocab_size and "vocab_size" not in config else architecture.vocab_size
-    tokenizer, tokenizer_notes = convert_tokenizer(
-        folder, config.values, size=size, pre=tokenizer_pre, space_prefix=kind.space_prefix
-    )
-    notes += tokenizer_notes + _cut_embeddings(source, arrays, len(tokenizer["tokenizer.ggml.tokens"].value))
+    def convert(
+        self, *, name: str | None = None, mtp: str = "keep", tokenizer_pre: str | None = None
+    ) -> Model:
+        source, config = str(self.folder), self.config
+        weights, kind = CheckpointWeights(source, self.arrays), architecture_for(config)
+        mtp_layers, mtp_notes = _count_mtp_layers(config, weights, mtp) if kind.supports_mtp else (0, [])
+        if mtp == "only" and not mtp_layers:
+            raise BlockscaleError(f"{source} has no MTP head that can be converted; leave out --mtp only")
+        architecture = kind(config, mtp_layers)
+        arrays = _apply_rules(architecture, weights, first_block=architecture.layers if mtp == "only" else 0)
+        notes = [*self.notes, *self._scale_notes, *mtp_notes, *architecture.notes]
+        notes += account_for_leftovers(weights, has_mtp=mtp_layers > 0, has_blocks=mtp != "only")
 
-    name = name or _model_name(folder)
-    tensors: list[LazyTensor] = [ConvertedTensor(*entry) for entry in arrays.items()]
-    return Model(name, _metadata(name, architecture, tensors) | tokenizer, tensors, checkpoint.files, notes)
+        size = None if kind.may_omit_vocab_size and "vocab_size" not in config else architecture.vocab_size
+        tokenizer, tokenizer_notes = convert_tokenizer(
+            self.folder, config.values, size=size, pre=tokenizer_pre, space_prefix=kind.space_prefix
+        )
+        notes += tokenizer_notes
+        notes += _cut_embeddings(source, arrays, len(tokenizer["tokenizer.ggml.tokens"].value))
+
+        name = name or _model_name(self.folder)
+        tensors: list[LazyTensor] = [ConvertedTensor(*entry) for entry in arrays.items()]
+        return Model(name, _metadata(name, architecture, tensors) | tokenizer, tensors, self.files, notes)
 
 
-def _count_mtp_layers(config: Config, weights: Weights, mode: str) -> tuple[int, list[str]]:
+def convert_checkpoint(folder: Path, **options: Any) -> Model:
+    return CheckpointSource(folder).convert(**options)
+
+
+def _count_mtp_layers(config: Config, weights: CheckpointWeights, mode: str) -> tuple[int, list[str]]:
     """The tensors decide, since fine-tuning tools drop the head and leave its entry in the config."""
     if mode == "drop":
         return 0, []
@@ -94,7 +101,9 @@ def _count_mtp_layers(config: Config, weights: Weights, mode: str) -> tuple[int,
     return count, [f"config.json declares {declared} MTP layers; {outcome}"]
 
 
-def _apply_rules(architecture: Architecture, weights: Weights, first_block: int) -> dict[str, LazyArray]:
+def _apply_rules(
+    architecture: Architecture, weights: CheckpointWeights, first_block: int
+) -> dict[str, LazyArray]:
     """In the checkpoint's order, as llama.cpp's converter has them."""
     place_of = {name: place for place, name in enumerate(weights.arrays)}
     placed = []

@@ -4,7 +4,7 @@ import re
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.checkpoint_text import some_of
-from blockscale.models.convert.mapping import Weights, unwrapped
+from blockscale.models.convert.mapping import CheckpointWeights, unwrapped
 
 BLOCK = r"(layers|h)\."
 # The first pattern that matches a name gives its note.
@@ -20,7 +20,7 @@ MTP_ONLY = {BLOCK: "left out the main model's blocks ({}): this is a draft file 
 OUTSIDE = {rf"(?!{BLOCK}|mtp\.)": "left out tensors that are no part of the language model ({})"}
 
 
-def account_for_leftovers(weights: Weights, *, has_mtp: bool, has_blocks: bool) -> list[str]:
+def account_for_leftovers(weights: CheckpointWeights, *, has_mtp: bool, has_blocks: bool) -> list[str]:
     """The notes. An unknown tensor inside a block would change the model's output, so it is refused."""
     reasons = REASONS | ({} if has_mtp else MTP_DROPPED) | ({} if has_blocks else MTP_ONLY) | OUTSIDE
     names = weights.left_over()

@@ -16,7 +16,7 @@ def unwrapped(name: str) -> str:
     return WRAPPERS.sub("", name).replace(".block_sparse_moe.", ".mlp.")
 
 
-class Weights:
+class CheckpointWeights:
     """A checkpoint's tensors, found under any wrapper, and a record of those taken."""
 
     def __init__(self, source: str, arrays: dict[str, LazyArray]) -> None:
@@ -64,7 +64,7 @@ class Rule:
     steps: tuple[Step, ...] = ()
     optional: bool = False
 
-    def to_gguf(self, weights: Weights) -> LazyArray | None:
+    def to_gguf(self, weights: CheckpointWeights) -> LazyArray | None:
         if self.optional and self.source not in weights:
             return None
         array = weights.take(self.source, self.shape)
@@ -89,7 +89,7 @@ class ExpertsRule:
     part: int = 0
     parts: int = 1
 
-    def to_gguf(self, weights: Weights) -> LazyArray:
+    def to_gguf(self, weights: CheckpointWeights) -> LazyArray:
         count, rows, columns = self.shape
         for name in (self.fused_source, f"{self.fused_source}.weight"):
             if name in weights:

@@ -1,27 +1,17 @@
-"""Read the hyperparameters that a plan depends on, and label the output as llama-quantize does."""
+"""What the names and metadata of any GGUF model say about its blocks, whatever its architecture."""
 
-from collections import Counter
-from collections.abc import Iterable
+import re
 
 from blockscale.errors import BlockscaleError
-from blockscale.files.gguf.dialects import FILE_TYPE_KEY
-from blockscale.files.model import Metadata, Model, Value, ValueType
-from blockscale.formats import Format
-from blockscale.planning.plan import PlannedTensor
-from blockscale.planning.presets import PRESETS, Preset
-from blockscale.planning.roles import block_of
+from blockscale.files.model import Model, ValueType
 
-LONGEST_TEXT = 127  # bytes, in a key or string that llama-quantize sets
+BLOCK_PREFIX = re.compile(r"blk\.([0-9]{1,9})\.")
 _MOST_LAYERS = 2**16
 
 
-def u32(number: int) -> Value:
-    return Value(ValueType.UINT32, number)
-
-
-def short_text(text: str) -> Value:
-    cut = text.encode(errors="replace")[:LONGEST_TEXT]
-    return Value(ValueType.STRING, cut.decode(errors="ignore"))
+def block_of(name: str) -> int | None:
+    match = BLOCK_PREFIX.match(name)
+    return int(match[1]) if match else None
 
 
 def architecture_of(model: Model) -> str:
@@ -64,29 +54,3 @@ def layer_count(model: Model) -> int:
 def mtp_layers(model: Model) -> range:
     count = layer_count(model)
     return range(max(count - hyperparameter(model, "nextn_predict_layers"), 0), count)
-
-
-def with_edits(metadata: Metadata, edits: Iterable[tuple[str, Value]]) -> Metadata:
-    """Setting a key moves it to the end, as it does in llama.cpp."""
-    edited = dict(metadata)
-    for key, value in edits:
-        edited.pop(key, None)
-        edited[key] = value
-    return edited
-
-
-def labels(metadata: Metadata, preset: Preset, tensors: Iterable[PlannedTensor]) -> Metadata:
-    if preset.file_type is not None:
-        file_type = u32(preset.file_type)
-    else:
-        file_type = metadata.get(FILE_TYPE_KEY) or u32(_guess_file_type(tensors))
-    return {"general.quantization_version": u32(2), FILE_TYPE_KEY: file_type}
-
-
-def _guess_file_type(tensors: Iterable[PlannedTensor]) -> int:
-    """The first preset whose base type holds most of the weights; failing that, F32's."""
-    weights: Counter[Format] = Counter()
-    for tensor in tensors:
-        weights[tensor.format] += tensor.weights
-    commonest, _ = weights.most_common(1)[0]
-    return next((preset.file_type or 0 for preset in PRESETS.values() if preset.base == commonest), 0)

@@ -3,38 +3,46 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from blockscale.errors import BlockscaleError
+from blockscale.files.checkpoint_text import some_of
 from blockscale.files.gguf.shards import shard_metadata, shard_path
 from blockscale.files.gguf.writer import lay_out
 from blockscale.files.model import Metadata
-from blockscale.planning.plan import Plan, PlannedTensor, Shard
+from blockscale.planning.job import Destination
+from blockscale.planning.plan import OutputPlan, PlannedTensor, Shard
 
 Group = Sequence[PlannedTensor]
 
 _MOST_SHARDS = 2**16 - 1  # split.count is a u16
 
 
-def place(
-    groups: Sequence[Group], metadata: Metadata, output: Path, ids: str, always_number: bool = False
-) -> Plan:
-    """One file for each group. Several are named OUTPUT-0000i-of-0000N.gguf."""
+def place(tensors: Group, metadata: Metadata, destination: Destination, source_shards: int = 1) -> OutputPlan:
+    """Several files are named OUTPUT-0000i-of-0000N.gguf."""
+    output, ids, limit = destination.path, destination.ids, destination.split_max_size
+    groups: Sequence[Group]
+    if destination.keep_split:
+        groups = [[t for t in tensors if t.shard == shard] for shard in range(source_shards)]
+    else:
+        groups = _split_by_size(tensors, metadata, ids, limit)
     if len(groups) > _MOST_SHARDS:
         raise BlockscaleError(f"a GGUF has at most {_MOST_SHARDS} shards; raise --split-max-size")
-    count, tensor_count = len(groups), sum(map(len, groups))
-    tensors: list[PlannedTensor] = []
-    shards = []
+    count, shards = len(groups), []
+    placed: list[PlannedTensor] = []
     for index, group in enumerate(groups):
-        keys = shard_metadata(metadata, index, count, tensor_count) if count > 1 else metadata
+        keys = shard_metadata(metadata, index, count, len(tensors)) if count > 1 else metadata
         layout = lay_out(keys, group, ids=ids)
-        path = shard_path(output, index, count) if count > 1 or always_number else output
+        path = shard_path(output, index, count) if count > 1 or destination.keep_split else output
         shards.append(Shard(path, layout.header, layout.size))
-        tensors += (replace(t, shard=index, offset=at) for t, at in zip(group, layout.offsets, strict=True))
-    return Plan(tuple(tensors), tuple(shards))
+        placed += (
+            replace(t, shard=index, offsets=(at,)) for t, at in zip(group, layout.offsets, strict=True)
+        )
+    oversized = [shard.path.name for shard in shards if limit and shard.size > limit]
+    warning = f"one tensor, or the metadata, is alone over --split-max-size in {some_of(oversized)}"
+    return OutputPlan(tuple(placed), tuple(shards), warnings=(warning,) if oversized else ())
 
 
-def split_by_size(tensors: Group, metadata: Metadata, ids: str, limit: int | None) -> list[Group]:
+def _split_by_size(tensors: Group, metadata: Metadata, ids: str, limit: int | None) -> list[Group]:
     """Runs of tensors whose files, header included, are at most `limit` bytes.
 
     A tensor that is larger than the limit has a file to itself.

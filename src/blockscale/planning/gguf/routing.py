@@ -1,6 +1,8 @@
 """Choose each tensor's type: overrides first, then the preset, then a fallback if its rows do not fit."""
 
+import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from blockscale.errors import BlockscaleError
@@ -22,19 +24,16 @@ from blockscale.formats import (
     FloatFormat,
     Format,
 )
-from blockscale.planning.metadata import architecture_of, hyperparameter, layer_count
-from blockscale.planning.plan import PlannedTensor
-from blockscale.planning.presets import Place, Preset
-from blockscale.planning.recipe import Recipe
-from blockscale.planning.roles import FEED_FORWARD, HEADS, Role, block_of, is_eligible, role_of
+from blockscale.models.blocks import architecture_of, block_of, hyperparameter, layer_count
+from blockscale.planning.plan import Decider, PlannedTensor
+from blockscale.planning.presets import LayerContext, Preset
+from blockscale.planning.recipe import Override, Recipe
+from blockscale.planning.roles import FEED_FORWARD, HEADS, Role, is_eligible, role_of
 
 # For rows that split into blocks of 32 but not into the type's own. All else falls back to F16.
 _FALLBACKS: dict[Format, Format] = {Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0, NVFP4: Q5_0}
 _ROCMFP4_TYPES = (Q4_0_ROCMFP4, Q4_0_ROCMFP4_FAST)
 _TOO_COARSE_FOR_MTP = (*_ROCMFP4_TYPES, Q3_0_ROCMFPX, Q4_0)
-_EMBEDDING_FLAG, _OUTPUT_FLAG = "--token-embedding-type", "--output-tensor-type"
-
-Choice = tuple[Format, str]  # a type, and the reason for it
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ def route(
     seen: Counter[Role] = Counter()
     planned = []
     for tensor in tensors:
-        kept = PlannedTensor.copy_of(tensor, "never quantized")
+        kept = PlannedTensor.copy_of(tensor, Decider.NEVER_QUANTIZED)
         if not is_eligible(tensor, traits.architecture):
             planned.append(kept)
             continue
@@ -80,17 +79,18 @@ def route(
         # tensors count here too, so that an override changes no tensor but its own.
         layer = seen[role] if role in FEED_FORWARD and traits.experts <= 1 else block_of(tensor.name) or 0
         seen[role] += 1
-        place = Place(layer, traits.layers, has_imatrix)
-        wanted, reason = _asked_for(kept, role, recipe) or _from_preset(
-            kept, role, place, traits, recipe.preset
-        )
-        if tensor.name in recipe.mix:
-            wanted, reason = recipe.mix[tensor.name], "size target"
+        if asked := _asked_for(kept, role, recipe):
+            wanted, decider = asked
+            reason = str(decider)
+        else:
+            place, decider = LayerContext(layer, traits.layers, has_imatrix), Decider.PRESET
+            wanted, reason = _from_preset(kept, role, place, traits, recipe.preset)
         fitting = _fit(wanted, tensor.columns)
         chosen = replace(
             kept,
             format=fitting,
             reason=reason,
+            decider=decider,
             wanted=None if fitting == wanted else wanted,
             search=recipe.search and isinstance(fitting, BlockFormat) and fitting.has_search,
         )
@@ -99,43 +99,50 @@ def route(
     return planned
 
 
-def is_left_to_preset(tensor: PlannedTensor) -> bool:
-    return tensor.reason.startswith("preset")
-
-
 def idle_overrides(planned: list[PlannedTensor], recipe: Recipe) -> list[str]:
     """A warning for each override that decides no tensor."""
-    flags = [override.flag for override in recipe.overrides]
-    flags += [_EMBEDDING_FLAG] if recipe.token_embedding_type else []
-    flags += [_OUTPUT_FLAG] if recipe.output_tensor_type else []
-    reasons = {tensor.reason for tensor in planned}
+    flags: list[Decider | Override] = [*recipe.overrides]
+    flags += [Decider.EMBEDDING_TYPE] if recipe.token_embedding_type else []
+    flags += [Decider.OUTPUT_TYPE] if recipe.output_tensor_type else []
+    deciders = {tensor.decider for tensor in planned}
     return [
         f"{flag} has no effect: it matches no tensor that can be quantized and is not already decided"
         for flag in flags
-        if flag not in reasons
+        if flag not in deciders
     ]
 
 
-def _asked_for(tensor: PlannedTensor, role: Role, recipe: Recipe) -> Choice | None:
+def mix_as_overrides(tensors: Sequence[PlannedTensor]) -> str:
+    """The lines of a --tensor-type-file."""
+    chosen = (t for t in tensors if t.decider != Decider.NEVER_QUANTIZED and len(t.shape) > 1)
+    return "".join(f"^{re.escape(tensor.name)}$={tensor.format.name}\n" for tensor in chosen)
+
+
+def _asked_for(tensor: PlannedTensor, role: Role, recipe: Recipe) -> tuple[Format, Decider | Override] | None:
+    """None leaves it to the preset's rules."""
+    if tensor.name in recipe.mix:
+        return recipe.mix[tensor.name], Decider.SIZE_TARGET
     if recipe.leave_output_tensor and tensor.name == "output.weight":
-        return tensor.source, "--leave-output-tensor"
+        return tensor.source, Decider.LEAVE_OUTPUT
     if recipe.token_embedding_type and role in (Role.EMBEDDING, Role.TIED):
-        return recipe.token_embedding_type, _EMBEDDING_FLAG
+        return recipe.token_embedding_type, Decider.EMBEDDING_TYPE
     if recipe.output_tensor_type and role == Role.OUTPUT:
-        return recipe.output_tensor_type, _OUTPUT_FLAG
+        return recipe.output_tensor_type, Decider.OUTPUT_TYPE
     for override in recipe.overrides:
         if override.pattern.search(tensor.name):
-            return override.format, override.flag
+            return override.format, override
     if recipe.output_tensor_type and role == Role.TIED:
-        return recipe.output_tensor_type, _OUTPUT_FLAG
-    if recipe.preset.base and (recipe.pure or recipe.preset.pure):
-        return recipe.preset.base, "--pure"
-    return None
+        return recipe.output_tensor_type, Decider.OUTPUT_TYPE
+    if recipe.preset.base is None:
+        return tensor.source, Decider.COPY
+    return (recipe.preset.base, Decider.PURE) if recipe.pure or recipe.preset.pure else None
 
 
-def _from_preset(tensor: PlannedTensor, role: Role, place: Place, traits: Traits, preset: Preset) -> Choice:
-    if preset.base is None:
-        return tensor.source, "copied"
+def _from_preset(
+    tensor: PlannedTensor, role: Role, place: LayerContext, traits: Traits, preset: Preset
+) -> tuple[Format, str]:
+    """A type, and the reason for it."""
+    assert preset.base
     if preset.outside_experts and tensor.matrices == 1:
         return preset.outside_experts, "preset: not an expert"
     if traits.experts == 8 and role in preset.with_eight_experts:

@@ -5,10 +5,10 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from blockscale.errors import BlockscaleError
-from blockscale.files.model import Metadata, Model, ValueType
-from blockscale.planning.metadata import architecture_of, layer_count, mtp_layers, u32
-from blockscale.planning.roles import BLOCK_PREFIX, block_of
+from blockscale.files.model import Metadata, Model, Value, ValueType
+from blockscale.models.blocks import BLOCK_PREFIX, architecture_of, block_of, layer_count, mtp_layers
 
+MTP_MODES = ("keep", "drop", "only")
 # Keys that may hold one value for each block.
 _PER_BLOCK_KEYS = (
     "feed_forward_length",
@@ -69,14 +69,14 @@ def _period_notes(model: Model, pruned: Collection[int]) -> list[str]:
 
 def _pruned_metadata(model: Model, pruned: Collection[int]) -> Metadata:
     metadata, prefix, count = dict(model.metadata), architecture_of(model), layer_count(model)
-    metadata[f"{prefix}.block_count"] = u32(count - len(pruned))
+    metadata[f"{prefix}.block_count"] = Value(ValueType.UINT32, count - len(pruned))
     for key in (f"{prefix}.{name}" for name in _PER_BLOCK_KEYS):
         entry = metadata.get(key)
         if entry and entry.type == ValueType.ARRAY and len(entry.value) == count:
             metadata[key] = replace(entry, value=[v for i, v in enumerate(entry.value) if i not in pruned])
     if mtp := mtp_layers(model):
         key, left = f"{prefix}.nextn_predict_layers", sum(block not in pruned for block in mtp)
-        metadata[key] = u32(left)
+        metadata[key] = Value(ValueType.UINT32, left)
         if not left:
             del metadata[key]
     return metadata
@@ -84,11 +84,11 @@ def _pruned_metadata(model: Model, pruned: Collection[int]) -> Metadata:
 
 def select_mtp(model: Model, mtp: str) -> Model:
     """`--mtp` for a GGUF source."""
-    head = mtp_layers(model)
-    if mtp == "keep" or (mtp == "drop" and not head):
+    if mtp == "keep":
         return model
+    head = mtp_layers(model)
     if mtp == "drop":
-        return replace(prune(model, head), notes=[*model.notes, "left out the MTP head"])
+        return replace(prune(model, head), notes=[*model.notes, "left out the MTP head"]) if head else model
     if not any(block_of(tensor.name) in head for tensor in model.tensors):
         raise BlockscaleError(f"{model.files[0]} has no MTP head, so --mtp only has nothing to write")
     tensors = [tensor for tensor in model.tensors if block_of(tensor.name) in (None, *head)]

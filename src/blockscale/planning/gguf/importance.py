@@ -11,9 +11,10 @@ from blockscale.files.checkpoint_text import some_of
 from blockscale.files.imatrix import Imatrix, read_imatrix
 from blockscale.files.model import Metadata, Model
 from blockscale.formats import BlockFormat
-from blockscale.planning.metadata import short_text, u32
+from blockscale.models.blocks import block_of
+from blockscale.planning.gguf.metadata import short_text, u32
 from blockscale.planning.plan import PlannedTensor
-from blockscale.planning.roles import TABLES, Role, block_of, role_of
+from blockscale.planning.roles import TABLES, Role, role_of
 
 
 @dataclass(frozen=True)

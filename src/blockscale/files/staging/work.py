@@ -1,0 +1,77 @@
+"""A folder of unfinished work beside an output, which one run holds at a time."""
+
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from blockscale.errors import BlockscaleError
+
+
+class WorkFolder:
+    """Locked from its creation until `close`.
+
+    Its journal holds the lock, and starts with a fingerprint of the job that the work belongs to.
+    """
+
+    def __init__(self, journal: Path, own_files: str, output: Path, activity: str) -> None:
+        """Only files that match the pattern `own_files` are ever removed."""
+        self.path, self._journal_path, self._own_files = journal.parent, journal, own_files
+        while True:
+            try:
+                self.path.mkdir(exist_ok=True)
+                self.journal = os.open(journal, os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o666)
+            except FileExistsError:
+                raise BlockscaleError(
+                    f"cannot write {output}: the file {self.path} has the name of its work folder; "
+                    "move that file, or choose another output"
+                ) from None
+            except FileNotFoundError:
+                if not self.path.parent.is_dir():
+                    raise
+                continue  # a finishing run has just removed the folder
+            is_ours = _try_to_lock(self.journal)
+            if is_ours and os.fstat(self.journal).st_nlink:
+                return
+            os.close(self.journal)
+            if not is_ours:
+                raise BlockscaleError(
+                    f"another run is {activity} {output}; wait for it, or choose another output"
+                )
+
+    def read_journal(self) -> bytes:
+        return os.pread(self.journal, os.fstat(self.journal).st_size, 0)
+
+    def files(self) -> set[Path]:
+        return set(self.path.glob(self._own_files)) - {self._journal_path}
+
+    def start_afresh(self, fingerprint: bytes) -> None:
+        os.ftruncate(self.journal, 0)
+        os.fsync(self.journal)  # or a power cut could leave an old journal to vouch for new work
+        self._remove_files()
+        os.write(self.journal, fingerprint)
+
+    def close(self, *, keep: bool) -> None:
+        try:
+            if not keep:
+                with suppress(OSError):
+                    self._remove_files()
+                    self._journal_path.unlink()
+        finally:
+            os.close(self.journal)  # first: NFS keeps a deleted file in the folder while it is open
+            with suppress(OSError):
+                self.path.rmdir()
+
+    def _remove_files(self) -> None:
+        for path in self.files():
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def _try_to_lock(descriptor: int) -> bool:
+    """False if another run holds it."""
+    from filelock import lock_descriptor  # slow to import, and most commands write nothing
+
+    try:
+        return lock_descriptor(descriptor, blocking=False)
+    except OSError:  # a file system without locks must still be usable
+        return True

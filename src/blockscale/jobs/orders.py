@@ -1,0 +1,121 @@
+"""A request, checked as far as it can be before anything is downloaded: one kind for each container."""
+
+from pathlib import Path
+
+from blockscale.calibration.options import calibration_options
+from blockscale.errors import BlockscaleError
+from blockscale.executor import Executor
+from blockscale.files.gguf.dialects import dialect_named
+from blockscale.files.staging.destination import check_destination, check_folder
+from blockscale.formats import BlockFormat
+from blockscale.jobs.naming import output_file, output_folder
+from blockscale.models.pruning import MTP_MODES
+from blockscale.models.source import open_model
+from blockscale.planning.gguf.importance import for_blocks_of, load_importance
+from blockscale.planning.gguf.planner import GgufPlanner
+from blockscale.planning.gguf.routing import Traits
+from blockscale.planning.job import Destination, Planner
+from blockscale.planning.presets import find_preset
+from blockscale.planning.recipe import Recipe, optional_format, parse_overrides, parse_size, read_overrides
+from blockscale.planning.request import Request, expand_home, flag_of, optional_path
+
+_GGUF_ONLY = {
+    *("pure", "imatrix", "tensor_type", "tensor_type_file", "token_embedding_type", "output_tensor_type"),
+    *("allow_requantize", "ids", "mtp", "target_size", "target_bpw", "types", "save_mix"),
+}
+
+
+class GgufOrder:
+    def __init__(self, request: Request, limit: int | None, target_size: int | None) -> None:
+        self._request, self._type_file = request, expand_home(request.tensor_type_file)
+        preset = find_preset(request.preset, request.pure)
+        overrides = parse_overrides(request.tensor_type)
+        self._recipe = Recipe(
+            preset=preset,
+            pure=request.pure,
+            overrides=overrides + (read_overrides(self._type_file) if self._type_file else ()),
+            token_embedding_type=optional_format(request.token_embedding_type),
+            output_tensor_type=optional_format(request.output_tensor_type),
+            allow_requantize=request.allow_requantize,
+        )
+        if request.mtp not in MTP_MODES:
+            raise BlockscaleError(f"unknown --mtp {request.mtp!r}; choose one of {', '.join(MTP_MODES)}")
+        dialect = dialect_named(request.ids)
+        if preset.base:
+            dialect.tensor_id(preset.base, f"the preset {preset.name}")
+        path = output_file(request, preset.name)
+        self.destination = Destination(path, request.ids, limit)
+        if not request.dry_run:
+            # Shards have other names, which only the plan will tell.
+            check_destination(path, force=request.force or limit is not None, inputs=[Path(request.source)])
+        self.calibration = calibration_options(request, path, target_size, preset)
+        if self.calibration and request.mtp == "only":
+            raise BlockscaleError(
+                "calibration runs the whole model, and --mtp only leaves most of it out; drop one of them"
+            )
+        imatrix = expand_home(request.imatrix)
+        self._importance = None if imatrix is None else load_importance(imatrix)
+
+    def open_source(self, executor: Executor) -> Planner:
+        request, importance = self._request, self._importance
+        model = open_model(request.source, request.revision, request.mtp, request.tokenizer_pre)
+        traits = Traits.of(model)
+        executor.check_inputs(model.files)
+        if importance and request.mtp == "only":
+            importance = for_blocks_of(importance, model)
+        inputs = [Path(self._type_file)] if self._type_file else []
+        return GgufPlanner(model, traits, self._recipe, self.destination, importance, inputs)
+
+
+class FolderOrder:
+    """Its modules are imported late, since they bring the converter and ml_dtypes."""
+
+    def __init__(self, request: Request, limit: int | None) -> None:
+        from blockscale.planning.safetensors.schemes import scheme_named
+
+        if flags := ", ".join(flag_of(name) for name in request.given() if name in _GGUF_ONLY):
+            raise BlockscaleError(
+                f"only a GGUF has a use for {flags}; leave out that or --container safetensors"
+            )
+        self._request, self._scheme = request, scheme_named(request.preset)
+        fmt = self._scheme.format
+        folder = output_folder(request, fmt.label)
+        if not request.dry_run:
+            check_folder(folder)
+        calibrated = request.calibrate or request.calibration_text is not None
+        if calibrated and not isinstance(fmt, BlockFormat):
+            raise BlockscaleError(
+                f"{fmt.label} cannot be calibrated; leave out --calibrate and --calibration-text, "
+                "or choose MXFP4 or NVFP4"
+            )
+        if request.tokenizer_pre is not None and not calibrated:
+            raise BlockscaleError(
+                "--container safetensors copies the tokenizer, and only --calibrate has a use for "
+                "--tokenizer-pre; leave it out"
+            )
+        for path in map(optional_path, (request.statistics, request.report)):
+            if path and path.resolve().parent == folder.resolve():
+                raise BlockscaleError(f"{path} is in the output, which must start empty; put it elsewhere")
+        self.destination = Destination(folder, split_max_size=limit)
+        self.calibration = calibration_options(request, folder)
+
+    def open_source(self, executor: Executor) -> Planner:
+        from blockscale.planning.safetensors.planner import FolderPlanner
+        from blockscale.planning.safetensors.source import LinearCheckpoint
+
+        source, calibrated = (
+            LinearCheckpoint(self._request.source, self._request.revision),
+            bool(self.calibration),
+        )
+        executor.check_inputs(source.files)
+        return FolderPlanner(source, self._scheme, self.destination, calibrated, self._request.tokenizer_pre)
+
+
+def checked_order(request: Request) -> GgufOrder | FolderOrder:
+    limit = None if request.split_max_size is None else parse_size(request.split_max_size)
+    target_size = None if request.target_size is None else parse_size(request.target_size)
+    if request.container not in ("gguf", "safetensors"):
+        raise BlockscaleError(f"unknown --container {request.container!r}; choose one of gguf, safetensors")
+    return (
+        GgufOrder(request, limit, target_size) if request.container == "gguf" else FolderOrder(request, limit)
+    )

@@ -1,1 +1,0 @@
-"""Quantizing into a Hugging Face folder."""

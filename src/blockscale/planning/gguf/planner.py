@@ -1,0 +1,78 @@
+"""From a model and a recipe to the job of writing a GGUF."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from blockscale.files.gguf.reader import GgufTensor
+from blockscale.files.model import LazyTensor, Model, Value
+from blockscale.formats import NVFP4, Q2_0_ROCMFPX
+from blockscale.planning.gguf.importance import Importance, Matched, match_importance
+from blockscale.planning.gguf.metadata import labels, with_edits
+from blockscale.planning.gguf.routing import Traits, idle_overrides, route
+from blockscale.planning.gguf.scale_tensors import plan_scales
+from blockscale.planning.gguf.shards import place
+from blockscale.planning.job import Destination, Job, Tensors, requantizing_notes
+from blockscale.planning.plan import PlannedTensor
+from blockscale.planning.recipe import Recipe
+from blockscale.planning.roles import file_order
+
+
+@dataclass(frozen=True)
+class GgufPlanner:
+    model: Model
+    traits: Traits
+    recipe: Recipe
+    destination: Destination
+    importance: Importance | None = None
+    inputs: Sequence[Path] = ()  # besides the model and the imatrix
+    # To the metadata, before and after the keys that describe the imatrix.
+    first_edits: Sequence[tuple[str, Value]] = ()
+    last_edits: Sequence[tuple[str, Value]] = ()
+
+    def job(self) -> Job:
+        model, recipe, importance = self.model, self.recipe, self.importance
+        ordered = sorted(model.tensors, key=lambda tensor: file_order(tensor.name))
+        has_imatrix = bool(importance and importance.entries)
+        routed = {t.name: t for t in route(ordered, self.traits, recipe, has_imatrix)}
+        tensors = [
+            replace(routed[tensor.name], shard=_shard_of(tensor))
+            for tensor in (model.tensors if self.destination.keep_split else ordered)
+        ]
+        rescaled = plan_scales(tensors, model, add_scales=recipe.search or recipe.preset.base == NVFP4)
+        matched = match_importance(importance, tensors) if importance else Matched()
+
+        edits = [
+            *labels(model.metadata, recipe.preset, tensors).items(),
+            *self.first_edits,
+            *(importance.labels.items() if importance else ()),
+            *self.last_edits,
+        ]
+        plan = place(rescaled.tensors, with_edits(model.metadata, edits), self.destination, len(model.files))
+        warnings = [*idle_overrides(tensors, recipe), *matched.warnings, *plan.warnings]
+        if any(tensor.format == Q2_0_ROCMFPX for tensor in tensors):
+            warnings.append(
+                f"the id of {Q2_0_ROCMFPX.label}, {Q2_0_ROCMFPX.ggml_id}, means another type in some forks; "
+                "check that yours reads it as the 2-bit one"
+            )
+        notes = *model.notes, *requantizing_notes(model.tensors), *rescaled.notes
+        inputs = [*model.files, *([Path(importance.path)] if importance else []), *self.inputs]
+        return Job(
+            replace(plan, notes=notes, warnings=tuple(warnings)), rescaled.sources, inputs, matched.vectors
+        )
+
+    def to_fit(self, job: Job) -> tuple[Sequence[PlannedTensor], Tensors]:
+        return job.plan.tensors, job.sources
+
+    def with_fitted(self, job: Job, tensors: Tensors, errors: Mapping[str, float]) -> Job:
+        return replace(job, fitted=tensors, fitted_errors=errors)
+
+
+def copying_job(model: Model, destination: Destination) -> Job:
+    """Write the model as it is: the same metadata, and the same tensors in the same order."""
+    plan = place([PlannedTensor.copy_of(tensor) for tensor in model.tensors], model.metadata, destination)
+    return Job(replace(plan, notes=tuple(model.notes)), {t.name: t for t in model.tensors}, model.files)
+
+
+def _shard_of(tensor: LazyTensor) -> int:
+    return tensor.shard if isinstance(tensor, GgufTensor) else 0

@@ -1,0 +1,85 @@
+"""What `quantize` was asked for, as it was typed."""
+
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+_LEAVE_THE_BYTES_ALONE = ("statistics", "save_mix", "report", "threads", "ray", "dry_run", "force")
+_SHORT_FLAGS = {"output": "-o", "preset": "-t"}
+
+
+@dataclass(frozen=True)
+class Request:
+    """Each field, after the source, is the flag of that name."""
+
+    source: str | Path
+    output: str | Path | None = None
+    preset: str | int = "Q4_0_ROCMFP4"
+    container: str = "gguf"
+    pure: bool = False
+    imatrix: str | Path | None = None
+    tensor_type: str | Sequence[str] | Mapping[str, str] = ()
+    tensor_type_file: str | Path | None = None
+    token_embedding_type: str | None = None
+    output_tensor_type: str | None = None
+    allow_requantize: bool = False
+    ids: str = "rocmfpx"
+    split_max_size: str | int | None = None
+    revision: str | None = None
+    mtp: str = "keep"
+    tokenizer_pre: str | None = None
+    calibrate: bool = False
+    calibration_text: str | Path | None = None
+    calibration_tokens: int | None = None
+    seed: int | None = None
+    statistics: str | Path | None = None
+    target_size: str | int | None = None
+    target_bpw: float | None = None
+    types: str | Sequence[str] | None = None
+    save_mix: str | Path | None = None
+    report: str | Path | None = None
+    threads: int | None = None
+    ray: str | None = None
+    dry_run: bool = False
+    force: bool = False
+
+    def given(self) -> dict[str, Any]:
+        """The flags that are not at their defaults."""
+        values = ((field, getattr(self, field.name)) for field in fields(self)[1:])
+        return {field.name: value for field, value in values if value not in (field.default, [], {})}
+
+    def command_line(self) -> str:
+        """One that gives the same bytes."""
+        source = str(self.source)
+        words = ["blockscale", "quantize", f"./{source}" if source.startswith("-") else source]
+        for name, value in self.given().items():
+            if name in _LEAVE_THE_BYTES_ALONE:
+                continue
+            flag = flag_of(name)
+            if isinstance(value, Mapping):
+                value = [f"{pattern}={type_name}" for pattern, type_name in value.items()]
+            if value is True:
+                words.append(flag)
+            elif not isinstance(value, list | tuple):
+                words += flag, str(value)
+            elif name == "types":
+                words += flag, ",".join(value)
+            else:
+                words += (word for item in value for word in (flag, item))
+        return shlex.join(words)
+
+
+def flag_of(name: str) -> str:
+    return _SHORT_FLAGS.get(name, f"--{name.replace('_', '-')}")
+
+
+def expand_home(path: str | Path | None) -> str | None:
+    """Python leaves a ~ as it is, and so does a shell in --imatrix=~/FILE."""
+    return None if path is None else os.path.expanduser(path)  # noqa: PTH111  (keeps a trailing slash)
+
+
+def optional_path(path: str | Path | None) -> Path | None:
+    return None if path is None else Path(expand_home(path) or "")

@@ -1,0 +1,1 @@
+"""Plans for a checkpoint folder in compressed-tensors' schemes."""
