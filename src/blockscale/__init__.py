@@ -4,7 +4,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from blockscale.errors import BlockscaleError
-from blockscale.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from blockscale.jobs.quantize import quantize_model
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
     )
     from blockscale.runtime.language_model import LanguageModel, load
 
+__version__ = "0.1.0"
 __all__ = [
     "BlockscaleError",
     "LanguageModel",

@@ -1,10 +1,11 @@
 """Calibration from start to end: text, survey, the final plan, the fitted tensors, and the evidence."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, cast
 
 from threadpoolctl import threadpool_limits
 
@@ -27,8 +28,7 @@ from blockscale.models.architecture import UnknownArchitectureError, network_for
 from blockscale.models.forward.weights import Weights
 from blockscale.planning.fingerprint import fingerprint
 from blockscale.planning.gguf.planner import GgufPlanner
-from blockscale.planning.job import Job, Planner, Tensors
-from blockscale.planning.plan import OutputPlan, PlannedTensor
+from blockscale.planning.job import Job, Planner
 from blockscale.planning.result import Calibration
 from blockscale.progress import Observer
 from blockscale.runtime.engine import checked_tokens
@@ -37,26 +37,14 @@ _CHUNK_LENGTH = 512
 _WIDE = 4096  # from here on, factorising a Hessian is worth LAPACK's own threads
 
 
-class _HoldingWarnings(Observer):
-    """They belong in the result. Progress and notes go on to the caller."""
+class _HoldingWarnings:
+    """An Observer that keeps warnings for the result, and passes all else on."""
 
     def __init__(self, caller: Observer, warnings: list[str]) -> None:
-        self._caller, self._warnings = caller, warnings
+        self._caller, self.warned = caller, warnings.append
 
-    def warned(self, message: str) -> None:
-        self._warnings.append(message)
-
-    def noted(self, message: str) -> None:
-        self._caller.noted(message)
-
-    def working_in(self, folder: Path) -> None:
-        self._caller.working_in(folder)
-
-    def started(self, stage: str, done: int, total: int) -> None:
-        self._caller.started(stage, done, total)
-
-    def advanced(self, weights: int) -> None:
-        self._caller.advanced(weights)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._caller, name)
 
 
 class Calibrator:
@@ -64,9 +52,9 @@ class Calibrator:
         self, planner: Planner, options: Options, executor: Executor, threads: int, observer: Observer
     ) -> None:
         self.warnings: list[str] = []
-        self._observer = _HoldingWarnings(observer, self.warnings)
+        self._observer = cast(Observer, _HoldingWarnings(observer, self.warnings))
         self._model, self._options, self._executor, self._threads = planner.model, options, executor, threads
-        self._store = Store(planner.destination.path)
+        self._planner, self._store = planner, Store(planner.destination.path)
         try:
             self._network = network_for(self._model, Weights(self._model, threads))
         except UnknownArchitectureError as error:
@@ -104,9 +92,9 @@ class Calibrator:
                 job = sizing.job(self._statistics.costs) if sizing else self._draft
                 yield replace(job, inputs=[*job.inputs, store.journal])
 
-    def fit(
-        self, plan: OutputPlan, choices: Sequence[PlannedTensor], sources: Tensors
-    ) -> tuple[Fitted, Calibration]:
+    def fit(self, job: Job) -> tuple[Fitted, Calibration]:
+        """The tensors, under the model's names, and how well they do."""
+        choices, sources = self._planner.to_fit(job)
         statistics, executor, observer = self._statistics, self._executor, self._observer
         model, planned = replace(self._model, tensors=list(sources.values())), {t.name: t for t in choices}
         fitted = Fitter(model, planned, self._store, self._threads, executor, observer).fit(statistics.chunks)
@@ -127,7 +115,7 @@ class Calibrator:
                 plainly_rounded(choices, sources, executor),
             ]
             calibrated, plain = compare(self._model, variants, statistics.held_out, self._threads, observer)
-        curve = self._sizing.curve(statistics.costs, plan) if self._sizing else ()
+        curve = self._sizing.curve(statistics.costs, job.plan) if self._sizing else ()
         return fitted, Calibration(statistics.chunks.size, calibrated, plain, curve)
 
     def _check_outputs(self, force: bool, dry_run: bool) -> None:

@@ -48,6 +48,11 @@ def resolve_source(
     )
 
 
+def model_name(path: Path) -> str:
+    """In the hub's cache, a model is models--ORG--NAME/snapshots/COMMIT."""
+    return path.parents[1].name.rpartition("--")[2] if path.parent.name == "snapshots" else path.name
+
+
 def _local_source(path: Path) -> Path:
     if path.is_dir():
         return path

@@ -15,7 +15,7 @@ from blockscale.files.staging.destination import check_destination
 from blockscale.formats import ROCM_FORMATS, FloatFormat, Format
 from blockscale.formats.rocm import RocmFormat
 from blockscale.jobs.export_repack import TARGETS, always_fits, repack
-from blockscale.planning.gguf.metadata import labels
+from blockscale.planning.gguf.metadata import guess_file_type, u32
 from blockscale.planning.gguf.planner import copying_job
 from blockscale.planning.inspect import fault_cause, invalid_rows, row_ranges, tally
 from blockscale.planning.job import Destination
@@ -129,5 +129,4 @@ def _with_stock_label(metadata: Metadata, tensors: list[LazyTensor]) -> Metadata
         deciding = tensors
     if not deciding:
         return metadata
-    guessed = labels({}, PRESETS["COPY"], map(PlannedTensor.copy_of, deciding))
-    return metadata | {FILE_TYPE_KEY: guessed[FILE_TYPE_KEY]}
+    return metadata | {FILE_TYPE_KEY: u32(guess_file_type(map(PlannedTensor.copy_of, deciding)))}

@@ -6,7 +6,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from blockscale.errors import BlockscaleError
-from blockscale.files.hub import HUB_URL
+from blockscale.files.hub import HUB_URL, model_name
 from blockscale.planning.request import Request, expand_home
 
 _SOURCE_SUFFIXES = re.compile(
@@ -34,15 +34,8 @@ def output_folder(request: Request, type_name: str) -> Path:
 
 
 def _stem(source: str | Path) -> str:
-    return _SOURCE_SUFFIXES.sub("", _source_name(source), count=1) or "model"
-
-
-def _source_name(source: str | Path) -> str:
     if url := HUB_URL.fullmatch(str(source)):
         source = unquote(url["file"] or url["repo"])
     path = Path(os.path.normpath(Path(source).absolute()))
-    if path.suffix in (".safetensors", ".json"):
-        path = path.parent
-    if path.parent.name == "snapshots":  # the hub's cache: models--ORG--NAME/snapshots/COMMIT
-        return path.parent.parent.name.rpartition("--")[2]
-    return path.name
+    name = model_name(path.parent if path.suffix in (".safetensors", ".json") else path)
+    return _SOURCE_SUFFIXES.sub("", name, count=1) or "model"

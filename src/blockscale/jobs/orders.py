@@ -71,7 +71,7 @@ class FolderOrder:
     """Its modules are imported late, since they bring the converter and ml_dtypes."""
 
     def __init__(self, request: Request, limit: int | None) -> None:
-        from blockscale.planning.safetensors.schemes import scheme_named
+        from blockscale.planning.schemes import scheme_named
 
         if flags := ", ".join(flag_of(name) for name in request.given() if name in _GGUF_ONLY):
             raise BlockscaleError(

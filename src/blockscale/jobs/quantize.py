@@ -114,22 +114,18 @@ def _calibrate_and_write(
     calibrator, errors, evidence = Calibrator(planner, options, executor, threads, observer), None, None
     with calibrator.prepared(request.force, request.dry_run) as job:
         observer.planned(job.plan)
-        choices, sources = planner.to_fit(job)
         if not request.dry_run:
-            fitted, evidence = calibrator.fit(job.plan, choices, sources)
+            fitted, evidence = calibrator.fit(job)
             job = planner.with_fitted(job, fitted.tensors, fitted.errors)
             job.check_output(request.force)
             errors = write(job, executor, observer, force=request.force)
 
-    def with_calibration(result: Result) -> Result:
-        return replace(result, warnings=(*result.warnings, *calibrator.warnings), calibration=evidence)
-
     # These files come last, or they would be in the way of a command that is repeated to resume.
     if options.save_mix:
         write_whole(options.save_mix, mix_as_overrides(job.plan.tensors).encode(), force=True)
-    if options.report and evidence and errors:
-        # Under the model's names, which tell the layers.
-        shown = summarize(replace(job.plan, tensors=tuple(choices)), errors | fitted.errors)
-        page = render_report(with_calibration(shown), evidence, request.command_line())
-        write_whole(options.report, page, force=True)
-    return with_calibration(summarize(job.plan, errors))
+    if options.report and evidence:
+        choices, _ = planner.to_fit(job)  # the model's names tell the layers
+        plan = replace(job.plan, tensors=tuple(choices))
+        shown = summarize(plan, (errors or {}) | fitted.errors, calibrator.warnings)
+        write_whole(options.report, render_report(shown, evidence, request.command_line()), force=True)
+    return replace(summarize(job.plan, errors, calibrator.warnings), calibration=evidence)

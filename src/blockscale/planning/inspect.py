@@ -1,7 +1,7 @@
 """What a GGUF holds, and whether its rows are valid."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -47,21 +47,16 @@ class Fault:
     cause: str
 
 
-@dataclass
-class Verdict:
-    faults: list[Fault] = field(default_factory=list)
-
-
 def row_ranges(columns: int, start: int, stop: int) -> Iterator[tuple[int, int]]:
     """Slabs small enough that NumPy's temporaries for one stay in the cache."""
     step = max(_SLAB_VALUES // columns, 1)
     return ((row, min(row + step, stop)) for row in range(start, stop, step))
 
 
-def check_tensors(tensors: Sequence[LazyTensor], observer: Observer) -> Verdict:
+def check_tensors(tensors: Sequence[LazyTensor], observer: Observer) -> list[Fault]:
     """Validate every row as llama.cpp does."""
     observer.started("Checking", 0, tally(tensors).weights)
-    verdict = Verdict()
+    faults = []
     for tensor in tensors:
         first, count = None, 0
         for start, stop in row_ranges(tensor.columns, 0, tensor.rows):
@@ -71,8 +66,8 @@ def check_tensors(tensors: Sequence[LazyTensor], observer: Observer) -> Verdict:
             count += len(rows)
             observer.advanced((stop - start) * tensor.columns)
         if first is not None:
-            verdict.faults.append(Fault(tensor.name, first, count, fault_cause(tensor.format)))
-    return verdict
+            faults.append(Fault(tensor.name, first, count, fault_cause(tensor.format)))
+    return faults
 
 
 def invalid_rows(data: np.ndarray, fmt: Format) -> np.ndarray:

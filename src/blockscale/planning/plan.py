@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 
 from blockscale.files.gguf.writer import TensorEntry
 from blockscale.files.model import LazyTensor
+from blockscale.files.staging.output import OutputFile
 from blockscale.formats import Format
 from blockscale.planning.recipe import Override
 from blockscale.planning.roles import stored_shape
 
-if TYPE_CHECKING:
-    from blockscale.planning.safetensors.schemes import Scheme
+if TYPE_CHECKING:  # it brings ml_dtypes
+    from blockscale.planning.schemes import Scheme
 
 
 class Decider(StrEnum):
@@ -75,16 +76,9 @@ class PlannedTensor(TensorEntry):
 
 
 @dataclass(frozen=True)
-class Shard:
-    path: Path
-    header: bytes
-    size: int
-
-
-@dataclass(frozen=True)
 class OutputPlan:
     tensors: tuple[PlannedTensor, ...]  # in file order
-    shards: tuple[Shard, ...]
+    shards: tuple[OutputFile, ...]
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     folder: Path | None = None  # the new folder, if the shards are its files

@@ -1,6 +1,6 @@
 """What a run reports."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -51,7 +51,9 @@ class Result:
     calibration: Calibration | None = field(default=None, kw_only=True)
 
 
-def summarize(plan: OutputPlan, errors: Mapping[str, float] | None) -> Result:
+def summarize(
+    plan: OutputPlan, errors: Mapping[str, float] | None, more_warnings: Sequence[str] = ()
+) -> Result:
     """`errors` is None in a dry run, and may leave out tensors that have none."""
     tensors = tuple(
         TensorResult(
@@ -75,7 +77,7 @@ def summarize(plan: OutputPlan, errors: Mapping[str, float] | None) -> Result:
         dry_run=errors is None,
         tensors=tensors,
         notes=plan.notes,
-        warnings=(*plan.warnings, *(_ruin_warnings(plan, errors) if errors else ())),
+        warnings=(*plan.warnings, *(_ruin_warnings(plan, errors) if errors else ()), *more_warnings),
     )
 
 

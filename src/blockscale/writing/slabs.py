@@ -29,6 +29,10 @@ class OutputSlab:
     divisor: float
     part: Path
 
+    @property
+    def weights(self) -> int:
+        return (self.stop - self.start) * self.tensor.columns
+
 
 def write_slab(slab: OutputSlab) -> tuple[float, float]:
     """Returns the sum of squared errors, and that of the squared weights; zeros if it encodes nothing."""

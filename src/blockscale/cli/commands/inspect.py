@@ -13,7 +13,7 @@ from blockscale.cli.text import counted, say, say_json, say_table
 from blockscale.errors import BlockscaleError
 from blockscale.files.gguf.reader import GgufModel, read_gguf
 from blockscale.files.model import Value, ValueType
-from blockscale.planning.inspect import Tally, Verdict, check_tensors, tally, tally_by_type
+from blockscale.planning.inspect import Fault, Tally, check_tensors, tally, tally_by_type
 from blockscale.sizes import format_size
 
 _SHOWN_ITEMS = 6
@@ -30,31 +30,29 @@ def command(file: Path, check: bool, as_json: bool) -> None:
     model = read_gguf(file)
     if not as_json:
         _show(model)
-    verdict = None
+    faults = None
     if check:
         from blockscale.cli.progress import shown_progress
 
         with shown_progress() as observer:
-            verdict = check_tensors(model.tensors, observer)
+            faults = check_tensors(model.tensors, observer)
     if as_json:
-        say_json(_document(model, verdict))
-    if verdict:
-        _judge(file, verdict)
-        if not as_json:
-            say(f"Checked {counted(len(model.tensors), 'tensor')}: all valid.")
+        say_json(_document(model, faults))
+    if faults:
+        raise _invalid(file, faults)
+    if check and not as_json:
+        say(f"Checked {counted(len(model.tensors), 'tensor')}: all valid.")
 
 
-def _judge(file: Path, verdict: Verdict) -> None:
-    if not verdict.faults:
-        return
+def _invalid(file: Path, faults: list[Fault]) -> BlockscaleError:
     places = [
         f"{fault.tensor} has {fault.cause} in row {fault.row}"
         + (f" and {fault.rows - 1:,} more" if fault.rows > 1 else "")
-        for fault in verdict.faults[:_SHOWN_FAULTS]
+        for fault in faults[:_SHOWN_FAULTS]
     ]
-    if len(verdict.faults) > _SHOWN_FAULTS:
-        places.append(f"--json lists all {len(verdict.faults)} such tensors")
-    raise BlockscaleError(f"{file} is invalid: {'; '.join(places)}; download or create it again")
+    if len(faults) > _SHOWN_FAULTS:
+        places.append(f"--json lists all {len(faults)} such tensors")
+    return BlockscaleError(f"{file} is invalid: {'; '.join(places)}; download or create it again")
 
 
 def _show(model: GgufModel) -> None:
@@ -105,7 +103,7 @@ def _brief(value: Value) -> str:
     return text if len(text) <= _SHOWN_CHARACTERS else text[: _SHOWN_CHARACTERS - 3] + "..."
 
 
-def _document(model: GgufModel, verdict: Verdict | None) -> dict[str, Any]:
+def _document(model: GgufModel, faults: list[Fault] | None) -> dict[str, Any]:
     first = model.headers[0]
     document = {
         "files": [str(path) for path in model.files],
@@ -130,7 +128,9 @@ def _document(model: GgufModel, verdict: Verdict | None) -> dict[str, Any]:
             for stored in header.tensors
         ],
     }
-    return document | {"check": {"valid": not verdict.faults, **asdict(verdict)}} if verdict else document
+    if faults is not None:
+        document["check"] = {"valid": not faults, "faults": [asdict(fault) for fault in faults]}
+    return document
 
 
 def _tally_fields(part: Tally) -> dict[str, float]:

@@ -4,10 +4,12 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 from blockscale.files.safetensors.checkpoint import INDEX
 from blockscale.files.safetensors.reader import DTYPES
+from blockscale.files.staging.output import OutputFile
 
 _METADATA = {"__metadata__": {"format": "pt"}}
 _ALIGNMENT = 8
@@ -32,24 +34,16 @@ class Entry:
         return {self.name: {"dtype": self.dtype, "shape": self.shape, "data_offsets": offsets}}
 
 
-class File(NamedTuple):
-    name: str
-    header: bytes  # all of a file that holds no tensor
-    size: int
-
-    @classmethod
-    def holding(cls, name: str, content: bytes) -> "File":
-        return cls(name, content, len(content))
+def json_file(path: Path, content: dict[str, Any]) -> OutputFile:
+    return OutputFile.holding(path, json.dumps(content, indent=2).encode() + b"\n")
 
 
-def json_file(name: str, content: dict[str, Any]) -> File:
-    return File.holding(name, json.dumps(content, indent=2).encode() + b"\n")
+def lay_out(
+    folder: Path, groups: Sequence[Sequence[Entry]], limit: int
+) -> tuple[list[OutputFile], dict[str, tuple[int, int]]]:
+    """Files of at most `limit` bytes, an index if there are several, and each entry's file and offset.
 
-
-def lay_out(groups: Sequence[Sequence[Entry]], limit: int) -> tuple[list[File], dict[str, tuple[int, int]]]:
-    """Files of at most `limit` bytes, and an index if there are several. A group is never split.
-
-    Also gives the number of each entry's file, and its offset there.
+    A group is never split.
     """
     shards, files = _split(groups, limit), []
     places: dict[str, tuple[int, int]] = {}
@@ -62,11 +56,11 @@ def lay_out(groups: Sequence[Sequence[Entry]], limit: int) -> tuple[list[File], 
         header = _header(table)
         places |= {name: (index, len(header) + begin) for name, begin in begins.items()}
         number = f"-{index + 1:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
-        files.append(File(f"model{number}.safetensors", header, len(header) + end))
+        files.append(OutputFile(folder / f"model{number}.safetensors", header, len(header) + end))
     if len(shards) > 1:
         total = sum(entry.nbytes for group in groups for entry in group)
-        weight_map = {name: files[index].name for name, (index, _) in sorted(places.items())}
-        files.append(json_file(INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map}))
+        weight_map = {name: files[index].path.name for name, (index, _) in sorted(places.items())}
+        files.append(json_file(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map}))
     return files, places
 
 

@@ -13,6 +13,7 @@ import threading
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -38,6 +39,17 @@ _LONGEST_NAME = 255
 _PART_SUFFIX = ".blockscale-part"
 
 
+@dataclass(frozen=True)
+class OutputFile:
+    path: Path
+    header: bytes  # written last: without it, no reader takes a part for a model
+    size: int
+
+    @classmethod
+    def holding(cls, path: Path, content: bytes) -> Self:
+        return cls(path, content, len(content))
+
+
 class StagedOutput:
     """A context in which to fill `parts`, `record` each finished step, and at last `publish`.
 
@@ -46,16 +58,11 @@ class StagedOutput:
     """
 
     def __init__(
-        self,
-        files: Sequence[tuple[Path, int]],
-        fingerprint: bytes,
-        *,
-        force: bool,
-        folder: Path | None = None,
+        self, files: Sequence[OutputFile], fingerprint: bytes, *, force: bool, folder: Path | None = None
     ) -> None:
-        """`files` has paths and sizes. If they make up a new `folder`, that appears as a whole."""
-        self._paths = [path for path, _ in files]
-        self._sizes = [size for _, size in files]
+        """If the files make up a new `folder`, that appears as a whole."""
+        self._files, self._paths = files, [file.path for file in files]
+        self._sizes = [file.size for file in files]
         self._fingerprint, self._force, self._folder = fingerprint, force, folder
         self._output = folder or self._paths[0]
         self._stop = threading.Event()
@@ -100,13 +107,12 @@ class StagedOutput:
         self.records.append(record)
         self._unflushed.append((part, record))
 
-    def publish(self, headers: Sequence[bytes]) -> None:
-        """Write the headers, without which no reader takes a part for a model, and name the files."""
+    def publish(self) -> None:
         self._stop_flushing()
         if self._flush_error:
             raise self._flush_error
-        for part, header in zip(self.parts, headers, strict=True):
-            write_at(part, header, 0)
+        for part, file in zip(self.parts, self._files, strict=True):
+            write_at(part, file.header, 0)
             sync(part)
         if self._folder:
             self._name_folder(self._folder)

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from blockscale.files.staging.output import StagedOutput
+from blockscale.files.staging.output import OutputFile, StagedOutput
 
 
 def write_whole(path: Path, data: bytes, *, force: bool) -> None:
     """The file appears only when it is complete."""
-    with StagedOutput([(path, len(data))], b"whole", force=force) as output:
-        output.publish([data])
+    with StagedOutput([OutputFile.holding(path, data)], b"whole", force=force) as output:
+        output.publish()

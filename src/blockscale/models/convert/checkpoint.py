@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from blockscale.errors import BlockscaleError
+from blockscale.files.hub import model_name
 from blockscale.files.lazy_array import LazyArray, Window
 from blockscale.files.model import LazyTensor, Metadata, Model, Value, ValueType
 from blockscale.files.safetensors.checkpoint import list_folder, open_checkpoint, require_checkpoint
@@ -78,7 +79,7 @@ class CheckpointSource:
         notes += tokenizer_notes
         notes += _cut_embeddings(source, arrays, len(tokenizer["tokenizer.ggml.tokens"].value))
 
-        name = name or _model_name(self.folder)
+        name = name or model_name(self.folder.resolve())
         tensors: list[LazyTensor] = [ConvertedTensor(*entry) for entry in arrays.items()]
         return Model(name, _metadata(name, architecture, tensors) | tokenizer, tensors, self.files, notes)
 
@@ -126,13 +127,6 @@ def _cut_embeddings(source: str, arrays: dict[str, LazyArray], tokens: int) -> l
     for name in arrays.keys() & {"token_embd.weight", "output.weight"}:
         arrays[name] = Window(arrays[name], (tokens, arrays[name].columns))
     return [f"cut the embedding from {rows} rows to the tokenizer's {tokens}"]
-
-
-def _model_name(folder: Path) -> str:
-    folder = folder.resolve()
-    if folder.parent.name == "snapshots":  # the hub's cache: models--ORG--NAME/snapshots/COMMIT
-        return folder.parents[1].name.rpartition("--")[2]
-    return folder.name
 
 
 def _metadata(name: str, architecture: Architecture, tensors: list[LazyTensor]) -> Metadata:

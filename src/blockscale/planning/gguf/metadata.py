@@ -34,11 +34,11 @@ def labels(metadata: Metadata, preset: Preset, tensors: Iterable[PlannedTensor])
     if preset.file_type is not None:
         file_type = u32(preset.file_type)
     else:
-        file_type = metadata.get(FILE_TYPE_KEY) or u32(_guess_file_type(tensors))
+        file_type = metadata.get(FILE_TYPE_KEY) or u32(guess_file_type(tensors))
     return {"general.quantization_version": u32(2), FILE_TYPE_KEY: file_type}
 
 
-def _guess_file_type(tensors: Iterable[PlannedTensor]) -> int:
+def guess_file_type(tensors: Iterable[PlannedTensor]) -> int:
     """The first preset whose base type holds most of the weights; failing that, F32's."""
     weights: Counter[Format] = Counter()
     for tensor in tensors:

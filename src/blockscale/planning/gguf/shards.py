@@ -9,8 +9,9 @@ from blockscale.files.checkpoint_text import some_of
 from blockscale.files.gguf.shards import shard_metadata, shard_path
 from blockscale.files.gguf.writer import lay_out
 from blockscale.files.model import Metadata
+from blockscale.files.staging.output import OutputFile
 from blockscale.planning.job import Destination
-from blockscale.planning.plan import OutputPlan, PlannedTensor, Shard
+from blockscale.planning.plan import OutputPlan, PlannedTensor
 
 Group = Sequence[PlannedTensor]
 
@@ -33,7 +34,7 @@ def place(tensors: Group, metadata: Metadata, destination: Destination, source_s
         keys = shard_metadata(metadata, index, count, len(tensors)) if count > 1 else metadata
         layout = lay_out(keys, group, ids=ids)
         path = shard_path(output, index, count) if count > 1 or destination.keep_split else output
-        shards.append(Shard(path, layout.header, layout.size))
+        shards.append(OutputFile(path, layout.header, layout.size))
         placed += (
             replace(t, shard=index, offsets=(at,)) for t, at in zip(group, layout.offsets, strict=True)
         )

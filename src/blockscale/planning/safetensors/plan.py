@@ -3,20 +3,22 @@
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.checkpoint_text import read_bytes, read_json, some_of
 from blockscale.files.safetensors.checkpoint import CONFIG, INDEX, PROCESSOR_FILES, SIDE_FILES
 from blockscale.files.safetensors.reader import DTYPES
-from blockscale.files.safetensors.writer import Entry, File, json_file, lay_out
+from blockscale.files.safetensors.writer import Entry, json_file, lay_out
+from blockscale.files.staging.output import OutputFile
 from blockscale.formats import Format
 from blockscale.models.convert.mapping import Rule, unwrapped
 from blockscale.models.convert.steps import Regroup
 from blockscale.planning.job import Destination, requantizing_notes
-from blockscale.planning.plan import Decider, OutputPlan, PlannedTensor, Shard
+from blockscale.planning.plan import Decider, OutputPlan, PlannedTensor
 from blockscale.planning.reading import NO_GGML_ID
-from blockscale.planning.safetensors.schemes import Scheme
 from blockscale.planning.safetensors.source import USE_GGUF, LinearCheckpoint
+from blockscale.planning.schemes import Scheme
 
 _SHARD_BYTES = 5 * 10**9
 # The matrices that are quantized. vLLM joins those of a group into one, with a single global scale.
@@ -48,16 +50,17 @@ def plan_folder(
         scheme.entries(t.name, *t.shape) if t.scheme else [Entry(t.name, t.format.label, t.shape)]
         for t in tensors
     ]
-    files, places = lay_out(entries, limit or _SHARD_BYTES)
+    files, places = lay_out(folder, entries, limit or _SHARD_BYTES)
     placed = tuple(
         replace(tensor, shard=places[own[0].name][0], offsets=tuple(places[entry.name][1] for entry in own))
         for tensor, own in zip(tensors, entries, strict=True)
     )
-    oversized = [file.name for file in files if limit and file.size > limit and file.name != INDEX]
+    oversized = [f.path.name for f in files if limit and f.size > limit and f.path.name != INDEX]
     warnings = [f"one tensor is alone over --split-max-size in {some_of(oversized)}"] if oversized else []
-    files += [_config(source, scheme, tensors), *_side_files(source.folder)]
-    shards = tuple(Shard(folder / file.name, file.header, file.size) for file in files)
-    return OutputPlan(placed, shards, tuple(_notes(source, scheme)), tuple(warnings), folder)
+    files.append(json_file(folder / CONFIG, _config(source, scheme, tensors)))
+    for path in _side_files(source.folder):
+        files.append(OutputFile.holding(folder / path.relative_to(source.folder), read_bytes(path)))
+    return OutputPlan(placed, tuple(files), tuple(_notes(source, scheme)), tuple(warnings), folder)
 
 
 def _choose(source: LinearCheckpoint, scheme: Scheme, calibrated: bool) -> list[PlannedTensor]:
@@ -108,7 +111,7 @@ def _breaks_groups(rule: Rule, scheme: Scheme) -> bool:
     )
 
 
-def _config(source: LinearCheckpoint, scheme: Scheme, tensors: list[PlannedTensor]) -> File:
+def _config(source: LinearCheckpoint, scheme: Scheme, tensors: list[PlannedTensor]) -> dict[str, Any]:
     """Loaders rename a module's wrappers, so the modules to ignore are patterns that allow any."""
     ignore = {"lm_head", r"re:.*\.lm_head$"}
     for tensor in tensors:
@@ -121,13 +124,12 @@ def _config(source: LinearCheckpoint, scheme: Scheme, tensors: list[PlannedTenso
     for section in (config, config.get("text_config") or {}):
         for key in ("auto_map", "quantization_config"):  # auto_map names code, which is not copied
             section.pop(key, None)
-    return json_file(CONFIG, config | {"quantization_config": scheme.config(sorted(ignore))})
+    return config | {"quantization_config": scheme.config(sorted(ignore))}
 
 
-def _side_files(folder: Path) -> list[File]:
+def _side_files(folder: Path) -> list[Path]:
     patterns = [pattern for pattern in SIDE_FILES if pattern not in (CONFIG, INDEX)]
-    paths = sorted({path for pattern in patterns for path in folder.glob(pattern)})
-    return [File.holding(path.relative_to(folder).as_posix(), read_bytes(path)) for path in paths]
+    return sorted({path for pattern in patterns for path in folder.glob(pattern)})
 
 
 def _notes(source: LinearCheckpoint, scheme: Scheme) -> list[str]:

@@ -10,9 +10,9 @@ from blockscale.models.convert.checkpoint import ConvertedTensor
 from blockscale.planning.job import Destination, Job, Tensors
 from blockscale.planning.plan import PlannedTensor
 from blockscale.planning.safetensors.plan import plan_folder
-from blockscale.planning.safetensors.schemes import Scheme
 from blockscale.planning.safetensors.source import LinearCheckpoint
 from blockscale.planning.safetensors.views import AsPlanned, Movable
+from blockscale.planning.schemes import Scheme
 from blockscale.planning.tensor_scales import scale_name
 
 

@@ -10,7 +10,7 @@ from blockscale.formats.fp4 import Fp4Format
 from blockscale.models.convert.checkpoint import ConvertedTensor
 from blockscale.planning.plan import PlannedTensor
 from blockscale.planning.reading import finite_peak
-from blockscale.planning.safetensors.schemes import Scheme
+from blockscale.planning.schemes import Scheme
 
 
 class Movable(LazyArray):
