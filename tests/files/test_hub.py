@@ -13,7 +13,7 @@ from huggingface_hub import constants, hf_api
 
 from blockscale import BlockscaleError
 from blockscale.files.hub import resolve_source
-from blockscale.models.convert.checkpoint import check_config
+from blockscale.models.conversion import check_config
 
 SHARDS = [f"BF16/m-0000{number}-of-00002.gguf" for number in (1, 2)]
 INDEX = json.dumps({"weight_map": {"a": "model-00001-of-00001.safetensors", "b": "mtp.safetensors"}})

@@ -24,7 +24,7 @@ from tiny_tokenizers import TEXT
 import blockscale
 from blockscale.files.hub import resolve_source
 from blockscale.models.architecture import known_architectures
-from blockscale.models.convert.checkpoint import convert_checkpoint
+from blockscale.models.conversion import convert_checkpoint
 
 
 def to_gguf(source, folder, **options):

@@ -14,7 +14,7 @@ def open_model(
     """`mtp` keeps the multi-token prediction head, drops it, or gives only the head, as a draft model."""
     path = resolve_source(source, revision, check_config=_check_config)
     if path.is_dir():
-        from blockscale.models.convert.checkpoint import convert_checkpoint
+        from blockscale.models.conversion import convert_checkpoint
 
         return convert_checkpoint(path, mtp=mtp, tokenizer_pre=tokenizer_pre)
     model = select_mtp(read_gguf(path), mtp)
@@ -25,6 +25,6 @@ def open_model(
 
 # The converter is imported late, since a GGUF source needs none of its modules.
 def _check_config(folder: Path) -> None:
-    from blockscale.models.convert.checkpoint import check_config
+    from blockscale.models.conversion import check_config
 
     check_config(folder)

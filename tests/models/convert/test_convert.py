@@ -24,7 +24,7 @@ from tiny_tokenizers import sentencepiece_model
 
 from blockscale import BlockscaleError
 from blockscale.files.gguf.writer import lay_out
-from blockscale.models.convert.checkpoint import convert_checkpoint
+from blockscale.models.conversion import convert_checkpoint
 
 
 @pytest.fixture
@@ -293,7 +293,7 @@ def test_any_config_gives_a_writable_model_or_a_clean_error(name, tmp_path):
 
 def test_converting_imports_no_framework(llama):
     script = (
-        "import sys, pathlib; from blockscale.models.convert.checkpoint import convert_checkpoint\n"
+        "import sys, pathlib; from blockscale.models.conversion import convert_checkpoint\n"
         "for tensor in convert_checkpoint(pathlib.Path(sys.argv[1])).tensors: tensor.read(0, 1)\n"
         "print(*sys.modules)"
     )

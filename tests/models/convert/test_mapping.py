@@ -12,7 +12,7 @@ from blockscale.files import lazy_array
 from blockscale.files.lazy_array import InMemory
 from blockscale.files.safetensors.reader import StoredArray
 from blockscale.models.architecture import architecture_for
-from blockscale.models.convert.checkpoint import convert_checkpoint
+from blockscale.models.conversion import convert_checkpoint
 from blockscale.models.convert.config import Config
 from blockscale.models.convert.steps import Regroup
 

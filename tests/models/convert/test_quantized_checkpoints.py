@@ -20,7 +20,7 @@ from torchao.prototype.mx_formats.mx_tensor import MXTensor
 from blockscale import BlockscaleError
 from blockscale.files.safetensors.quantized import dequantize
 from blockscale.files.safetensors.reader import read_safetensors
-from blockscale.models.convert.checkpoint import convert_checkpoint
+from blockscale.models.conversion import convert_checkpoint
 
 FP8 = torch.float8_e4m3fn
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from blockscale.files.lazy_array import LazyArray, Window
 from blockscale.files.model import LazyTensor, Model
-from blockscale.models.convert.checkpoint import ConvertedTensor
+from blockscale.models.conversion import ConvertedTensor
 from blockscale.planning.job import Destination, Job, Tensors
 from blockscale.planning.plan import PlannedTensor
 from blockscale.planning.safetensors.plan import plan_folder

@@ -7,7 +7,7 @@ from blockscale.files.lazy_array import LazyArray
 from blockscale.files.model import LazyTensor
 from blockscale.files.safetensors.reader import DTYPES
 from blockscale.formats.fp4 import Fp4Format
-from blockscale.models.convert.checkpoint import ConvertedTensor
+from blockscale.models.conversion import ConvertedTensor
 from blockscale.planning.plan import PlannedTensor
 from blockscale.planning.reading import finite_peak
 from blockscale.planning.schemes import Scheme
