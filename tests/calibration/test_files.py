@@ -1,9 +1,11 @@
 import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -194,6 +196,40 @@ def test_codes_that_keep_their_type_are_not_rounded_again(source, text, rest, tm
     before, after = true_weights(partly), true_weights(tuned)
     np.testing.assert_array_equal(after["blk.1.attn_q.weight"], before["blk.1.attn_q.weight"])
     assert not np.allclose(after["blk.1.ffn_norm.weight"], before["blk.1.ffn_norm.weight"])
+
+
+def test_warnings_go_to_the_result_so_an_observer_needs_no_method_for_them(source, tmp_path):
+    methods = "planned", "noted", "working_in", "started", "advanced"
+    observer = SimpleNamespace(**dict.fromkeys(methods, lambda *_: None))
+    result = calibrate(source, tmp_path / "out.gguf", write_text(tmp_path, 20), observer=observer)
+    assert sum("a longer text" in warning for warning in result.warnings) == 1
+
+
+def test_a_second_run_is_turned_away_and_harms_nothing(source, text, tmp_path):
+    class Rival(Stages):
+        def planned(self, plan):
+            with pytest.raises(BlockscaleError, match="another run is calibrating"):
+                calibrate(source, tmp_path / "out.gguf", text, seed=1)
+
+    calibrate(source, tmp_path / "out.gguf", text, calibration_tokens=512, observer=Rival())
+    assert names_in(tmp_path) == ["out.gguf"]
+
+
+def test_a_folder_with_the_stores_name_is_kept(source, text, tmp_path):
+    (folder := tmp_path / "out.gguf.calibration").mkdir()
+    (folder / ".notes").touch()
+    with pytest.raises(BlockscaleError, match="in the way"):
+        calibrate(source, tmp_path / "out.gguf", text)
+    assert names_in(folder) == [".notes"]
+
+
+def test_there_must_be_room_for_twice_the_output(source, text, tmp_path, monkeypatch):
+    size = quantize_model(source, tmp_path, dry_run=True).size
+    usage = shutil.disk_usage(tmp_path)._replace(free=2 * size - 1)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(BlockscaleError, match="not enough disk space for calibrating"):
+        calibrate(source, tmp_path, text)
+    assert not names_in(tmp_path)
 
 
 def test_a_network_file_system(tmp_path, monkeypatch):
