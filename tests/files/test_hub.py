@@ -191,7 +191,7 @@ def test_a_weight_file_never_stands_for_other_weights(tmp_path):
 
 
 def test_disk_space_is_checked_before_a_download(hub, monkeypatch):
-    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=0))
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(total=10**9, free=0))
     with pytest.raises(BlockscaleError, match="HF_HOME"):
         resolve_source("org/model")
     assert not hub.downloads
