@@ -13,7 +13,7 @@ from huggingface_hub import constants, hf_api
 
 from blockscale import BlockscaleError
 from blockscale.files.hub import resolve_source
-from blockscale.models.convert.checkpoint import check_config
+from blockscale.models.conversion import check_config
 
 SHARDS = [f"BF16/m-0000{number}-of-00002.gguf" for number in (1, 2)]
 INDEX = json.dumps({"weight_map": {"a": "model-00001-of-00001.safetensors", "b": "mtp.safetensors"}})
@@ -191,7 +191,7 @@ def test_a_weight_file_never_stands_for_other_weights(tmp_path):
 
 
 def test_disk_space_is_checked_before_a_download(hub, monkeypatch):
-    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=0))
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(total=10**9, free=0))
     with pytest.raises(BlockscaleError, match="HF_HOME"):
         resolve_source("org/model")
     assert not hub.downloads

@@ -18,7 +18,7 @@ from blockscale.simd.cache import on_compile
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-    from blockscale.planning.plan import Plan
+    from blockscale.planning.plan import OutputPlan
 
 _COMPILING = "note: compiling kernels for this CPU; later runs reuse them"
 
@@ -31,7 +31,7 @@ class TerminalObserver(Observer):
         self._bar: Progress | None = None
         self._told_of_compiling = False
 
-    def planned(self, plan: "Plan") -> None:
+    def planned(self, plan: "OutputPlan") -> None:
         self.close()
         for note in plan.notes:
             say(f"note: {note}", err=True)

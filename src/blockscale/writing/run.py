@@ -2,141 +2,89 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from itertools import islice
+from itertools import tee
 from pathlib import Path
 
 import numpy as np
 
 from blockscale.executor import Executor, Threads
-from blockscale.files.model import LazyTensor
-from blockscale.files.staging.destination import check_destination
-from blockscale.files.staging.output import Record, StagedOutput
+from blockscale.files.staging.output import StagedOutput, work_folder
 from blockscale.planning.fingerprint import fingerprint
-from blockscale.planning.job import Job
-from blockscale.planning.plan import PlannedTensor
-from blockscale.planning.reading import finite_peak, read_values
+from blockscale.planning.job import Job, Tensors
+from blockscale.planning.reading import slab_ranges
 from blockscale.planning.result import Result, summarize
-from blockscale.planning.tensor_scales import Scales
+from blockscale.planning.tensor_scales import measure_scales
 from blockscale.progress import Observer
-from blockscale.simd.threads import thread_count
-from blockscale.writing.slabs import Slab, slab_ranges, write_slab
-
-
-def local_executor(threads: int | None) -> Executor:
-    return Threads(thread_count(threads))
+from blockscale.writing.slabs import OutputSlab, write_slab
 
 
 @contextmanager
 def opened_executor(
-    ray: str | None, threads: int | None, folder: Path | None, observer: Observer
+    ray: str | None, threads: int, folder: Path | None, observer: Observer
 ) -> Iterator[Executor]:
     """Threads, or the Ray cluster at an address. Its work will write into `folder`."""
     if ray is None:
-        yield local_executor(threads)
+        yield Threads(threads)
         return
     from blockscale.writing.ray.connection import connected
 
-    with connected(ray, thread_count(threads)):
+    with connected(ray, threads):
         from blockscale.writing.ray.tasks import RayTasks
 
         yield RayTasks(folder, observer)
 
 
 def run_job(
-    job: Job,
-    executor: Executor,
-    *,
-    force: bool = False,
-    dry_run: bool = False,
-    observer: Observer | None = None,
-    announce: bool = True,
+    job: Job, executor: Executor, observer: Observer, *, force: bool, dry_run: bool = False
 ) -> Result:
-    plan, observer = job.plan, observer or Observer()
-    if dry_run:
-        observer.planned(plan)
-        return summarize(plan, None)
-    for shard in plan.shards:
-        check_destination(shard.path, force=force, inputs=job.inputs)
-    if announce:
-        observer.planned(plan)
+    if not dry_run:
+        job.check_output(force)
+        if job.plan.folder:
+            observer.working_in(work_folder(job.plan.folder))
+    observer.planned(job.plan)
+    return summarize(job.plan, None if dry_run else write(job, executor, observer, force=force))
 
-    files = [(shard.path, shard.size) for shard in plan.shards]
-    with StagedOutput(files, fingerprint(job), force=force) as output:
-        scales = measure_scales(job, executor, observer)
-        skipped = len(output.records)
-        done = sum(step.weights for step in islice(_steps(job), skipped))
+
+def write(job: Job, executor: Executor, observer: Observer, *, force: bool) -> dict[str, float]:
+    """Gives each tensor's relative error."""
+    plan, done = job.plan, 0
+    sums: defaultdict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))  # of squared errors and weights
+    with StagedOutput(plan.shards, fingerprint(job), force=force, folder=plan.folder) as output:
+        unfitted = (tensor for tensor in plan.tensors if tensor.name not in job.fitted)
+        scales = measure_scales(unfitted, job.sources, executor, observer)
+        slabs = _slabs(job, {**job.sources, **scales, **job.fitted}, output.parts)
+        for record in output.records:  # an interrupted run's
+            slab = next(slabs)
+            sums[slab.tensor.name] += record
+            done += slab.weights
         observer.started("Writing", done, sum(tensor.weights for tensor in plan.tensors))
-        slabs = (_slab(job, step, scales, output.parts) for step in islice(_steps(job), skipped, None))
-        with closing(executor.map(write_slab, slabs)) as records:
-            for step, record in zip(islice(_steps(job), skipped, None), records, strict=True):
-                output.record(step.tensor.shard, record)
-                observer.advanced(step.weights)
-        output.publish([shard.header for shard in plan.shards])
-    return summarize(plan, _relative_errors(job, output.records))
+        waiting, written = tee(slabs)
+        with closing(executor.map(write_slab, waiting)) as records:
+            for record, slab in zip(records, written, strict=True):
+                output.record(slab.tensor.shard, record)
+                sums[slab.tensor.name] += record
+                observer.advanced(slab.weights)
+        output.publish()
+    errors = {name: math.sqrt(error / energy) for name, (error, energy) in sums.items() if energy}
+    return {**errors, **job.fitted_errors}
 
 
-@dataclass(frozen=True)
-class _Step:
-    tensor: PlannedTensor
-    matrix: int
-    start: int
-    stop: int
-
-    @property
-    def weights(self) -> int:
-        return (self.stop - self.start) * self.tensor.columns
-
-
-def _steps(job: Job) -> Iterator[_Step]:
+def _slabs(job: Job, sources: Tensors, parts: Sequence[Path]) -> Iterator[OutputSlab]:
     """The same sequence in every run of a job, whatever the executor: the journal counts along it."""
     for tensor in job.plan.tensors:
-        for rows in slab_ranges(tensor, by_matrix=tensor.scale is not None or tensor.name in job.importance):
-            yield _Step(tensor, *rows)
-
-
-def _slab(job: Job, step: _Step, scales: Mapping[str, Scales], parts: Sequence[Path]) -> Slab:
-    tensor = step.tensor
-    vectors = job.importance.get(tensor.name)
-    return Slab(
-        source=scales.get(tensor.name) or job.sources[tensor.name],
-        tensor=tensor,
-        start=step.start,
-        stop=step.stop,
-        importance=None if vectors is None else vectors[step.matrix],
-        divisor=float(scales[tensor.scale].values[step.matrix]) if tensor.scale else 1.0,
-        part=parts[tensor.shard],
-    )
-
-
-def measure_scales(job: Job, executor: Executor, observer: Observer) -> dict[str, Scales]:
-    """A first pass, over the tensors that get a tensor scale."""
-    scaled = {tensor.scale: tensor for tensor in job.plan.tensors if tensor.scale}
-    if not scaled:
-        return {}
-    observer.started("Measuring", 0, sum(tensor.weights for tensor in scaled.values()))
-    steps = [step for step in _steps(job) if step.tensor.scale]
-    peaks = {tensor.name: np.zeros(tensor.matrices) for tensor in scaled.values()}
-    reads = ((job.sources[step.tensor.name], step.start, step.stop) for step in steps)
-    with closing(executor.map(_read_peak, reads)) as found:
-        for step, peak in zip(steps, found, strict=True):
-            by_matrix = peaks[step.tensor.name]
-            by_matrix[step.matrix] = max(by_matrix[step.matrix], peak)
-            observer.advanced(step.weights)
-    return {name: Scales(name, peaks[tensor.name]) for name, tensor in scaled.items()}
-
-
-def _read_peak(rows: tuple[LazyTensor, int, int]) -> float:
-    source, start, stop = rows
-    return finite_peak(source, read_values(source, start, stop), start)
-
-
-def _relative_errors(job: Job, records: Sequence[Record]) -> dict[str, float]:
-    errors: defaultdict[str, float] = defaultdict(float)
-    energies: defaultdict[str, float] = defaultdict(float)
-    for step, (error, energy) in zip(_steps(job), records, strict=True):
-        errors[step.tensor.name] += error
-        energies[step.tensor.name] += energy
-    return {name: math.sqrt(errors[name] / energy) if energy else 0.0 for name, energy in energies.items()}
+        is_fitted, vectors = tensor.name in job.fitted, job.importance.get(tensor.name)
+        divisors = sources[tensor.scale].read(0, 1) if tensor.scale else None
+        by_matrix = not is_fitted and (divisors is not None or vectors is not None)
+        for matrix, start, stop in slab_ranges(tensor.shape, by_matrix):
+            yield OutputSlab(
+                source=sources[tensor.name],
+                is_fitted=is_fitted,
+                tensor=tensor,
+                start=start,
+                stop=stop,
+                importance=None if vectors is None else vectors[matrix],
+                divisor=1.0 if divisors is None else divisors.item(matrix),
+                part=parts[tensor.shard],
+            )

@@ -1,0 +1,143 @@
+"""Which tensors are quantized, which share a global scale, and where each goes in the output folder."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from blockscale.errors import BlockscaleError
+from blockscale.files.checkpoint_text import read_bytes, read_json, some_of
+from blockscale.files.safetensors.checkpoint import CONFIG, INDEX, PROCESSOR_FILES, SIDE_FILES
+from blockscale.files.safetensors.reader import DTYPES
+from blockscale.files.safetensors.writer import Entry, json_file, lay_out
+from blockscale.files.staging.output import OutputFile
+from blockscale.formats import Format
+from blockscale.models.convert.mapping import Rule, unwrapped
+from blockscale.models.convert.steps import Regroup
+from blockscale.planning.job import Destination, requantizing_notes
+from blockscale.planning.plan import Decider, OutputPlan, PlannedTensor
+from blockscale.planning.reading import NO_GGML_ID
+from blockscale.planning.safetensors.source import USE_GGUF, LinearCheckpoint
+from blockscale.planning.schemes import Scheme
+
+_SHARD_BYTES = 5 * 10**9
+# The matrices that are quantized. vLLM joins those of a group into one, with a single global scale.
+_GROUPS = (
+    ("attn_q", "attn_k", "attn_v"),
+    ("attn_qkv", "attn_gate"),
+    ("ffn_gate", "ffn_up"),
+    ("ffn_gate_shexp", "ffn_up_shexp"),
+    ("ffn_down_shexp",),
+    ("attn_output",),
+    ("ssm_out",),
+    ("ffn_down",),
+)
+_FUSED = {kind: group for group in _GROUPS for kind in group}
+_LABELS = {dtype: label for label, dtype in DTYPES.items()}
+
+
+def plan_folder(
+    source: LinearCheckpoint, scheme: Scheme, destination: Destination, calibrated: bool
+) -> OutputPlan:
+    """Its shards are all the folder's files."""
+    tensors, folder, limit = _choose(source, scheme, calibrated), destination.path, destination.split_max_size
+    if not any(tensor.scheme for tensor in tensors):
+        raise BlockscaleError(
+            f"{source.folder} has no matrix whose rows split into {scheme.format.label} blocks of "
+            f"{scheme.format.block_size}; choose another type, or write a GGUF"
+        )
+    entries = [
+        scheme.entries(t.name, *t.shape) if t.scheme else [Entry(t.name, t.format.label, t.shape)]
+        for t in tensors
+    ]
+    files, places = lay_out(folder, entries, limit or _SHARD_BYTES)
+    placed = tuple(
+        replace(tensor, shard=places[own[0].name][0], offsets=tuple(places[entry.name][1] for entry in own))
+        for tensor, own in zip(tensors, entries, strict=True)
+    )
+    oversized = [f.path.name for f in files if limit and f.size > limit and f.path.name != INDEX]
+    warnings = [f"one tensor is alone over --split-max-size in {some_of(oversized)}"] if oversized else []
+    files.append(json_file(folder / CONFIG, _config(source, scheme, tensors)))
+    for path in _side_files(source.folder):
+        files.append(OutputFile.holding(folder / path.relative_to(source.folder), read_bytes(path)))
+    return OutputPlan(placed, tuple(files), tuple(_notes(source, scheme)), tuple(warnings), folder)
+
+
+def _choose(source: LinearCheckpoint, scheme: Scheme, calibrated: bool) -> list[PlannedTensor]:
+    stored_as = {rule.name: name for name, rule in source.rules.items()}
+    usual = source.modules[stored_as["token_embd.weight"]].dtype
+    tensors = []
+    for name, array in source.modules.items():
+        dtype = usual if array.quantized_as else array.dtype
+        own = Format(_LABELS[dtype].lower(), NO_GGML_ID, 1, (("bytes", "uint8", dtype.itemsize),))
+        tensor = PlannedTensor(name, array.shape, own, own, str(Decider.NEVER_QUANTIZED))
+        quantized = replace(tensor, format=scheme.format, decider=Decider.PRESET, search=True, scheme=scheme)
+        rule = source.rules.get(name)
+        match = rule and re.fullmatch(r"(blk\.\d+)\.(\w+)\.weight", rule.name)
+        if name in source.experts:
+            _check_expert(source, name, scheme)
+            tensor = replace(quantized, reason="expert")
+        elif rule and match and match[2] in _FUSED:
+            if array.columns % scheme.format.block_size:
+                tensor = replace(tensor, reason="Linear", wanted=scheme.format)
+            elif calibrated and _breaks_groups(rule, scheme):
+                tensor = replace(tensor, reason="heads smaller than a block", wanted=scheme.format)
+            else:
+                group = tuple(stored_as[f"{match[1]}.{kind}.weight"] for kind in _FUSED[match[2]])
+                scale = f"{name}_global_scale" if scheme.has_global_scale else None
+                tensor = replace(quantized, reason="Linear", scale=scale, fused=group)
+        tensors.append(tensor)
+    return tensors
+
+
+def _check_expert(source: LinearCheckpoint, name: str, scheme: Scheme) -> None:
+    """transformers has a loader of its own for experts, which expects all of them packed."""
+    if scheme.bits != 4:
+        raise BlockscaleError(
+            f"{source.folder} is a mixture of experts, whose {scheme.format.label} scales transformers "
+            "misreads; use -t MXFP4 or NVFP4"
+        )
+    if (columns := source.modules[name].columns) % scheme.format.block_size:
+        raise BlockscaleError(
+            f"{source.folder}: the rows of {name} ({columns}) do not split into {scheme.format.label} blocks "
+            f"of {scheme.format.block_size}; choose another type, or {USE_GGUF}"
+        )
+
+
+def _breaks_groups(rule: Rule, scheme: Scheme) -> bool:
+    """Calibration rounds columns in GGUF's order, and only whole groups can be moved back."""
+    return any(
+        isinstance(step, Regroup) and step.axis == 1 and step.width % scheme.group_size for step in rule.steps
+    )
+
+
+def _config(source: LinearCheckpoint, scheme: Scheme, tensors: list[PlannedTensor]) -> dict[str, Any]:
+    """Loaders rename a module's wrappers, so the modules to ignore are patterns that allow any."""
+    ignore = {"lm_head", r"re:.*\.lm_head$"}
+    for tensor in tensors:
+        module = unwrapped(tensor.name).removesuffix(".weight")
+        if not module.startswith(("layers.", "embed_tokens", "norm", "lm_head")):
+            ignore.add(rf"re:(.*\.)?{re.escape(module.partition('.')[0])}(\..*)?$")
+        elif module.startswith("layers.") and len(tensor.shape) == 2 and not tensor.scheme:
+            ignore.add(rf"re:(.*\.)?{re.escape(module)}$")
+    config = read_json(source.folder / CONFIG)
+    for section in (config, config.get("text_config") or {}):
+        for key in ("auto_map", "quantization_config"):  # auto_map names code, which is not copied
+            section.pop(key, None)
+    return config | {"quantization_config": scheme.config(sorted(ignore))}
+
+
+def _side_files(folder: Path) -> list[Path]:
+    patterns = [pattern for pattern in SIDE_FILES if pattern not in (CONFIG, INDEX)]
+    return sorted({path for pattern in patterns for path in folder.glob(pattern)})
+
+
+def _notes(source: LinearCheckpoint, scheme: Scheme) -> list[str]:
+    notes = list(source.notes)
+    if source.experts and scheme.has_global_scale:
+        notes.append("the experts' global scale is 1, since transformers would ignore any other")
+    notes += requantizing_notes(source.modules.values())
+    has_processor = any((source.folder / name).exists() for name in PROCESSOR_FILES)
+    if "vision_config" in read_json(source.folder / CONFIG) and not has_processor:
+        notes.append(f"to take images, the output needs a copy of the model's {PROCESSOR_FILES[0]}")
+    return notes
