@@ -12,7 +12,7 @@ from measuring import WORK
 
 import blockscale
 from blockscale.files.hub import resolve_source
-from blockscale.models.architecture import architecture_for
+from blockscale.models.architectures import architecture_for
 from blockscale.models.convert.config import Config
 from blockscale.models.convert.mapping import ExpertsRule
 from blockscale.models.source import open_model

@@ -23,7 +23,7 @@ from tiny_tokenizers import TEXT
 
 import blockscale
 from blockscale.files.hub import resolve_source
-from blockscale.models.architecture import known_architectures
+from blockscale.models.architectures import known_architectures
 from blockscale.models.conversion import convert_checkpoint
 
 

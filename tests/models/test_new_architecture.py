@@ -15,7 +15,7 @@ from blockscale.backends.cpu.runner import Runner
 from blockscale.calibration.fitting.folding import run_and_fold
 from blockscale.evaluation.layerwise import Streams, walk
 from blockscale.models import architectures
-from blockscale.models.architecture import known_architectures, network_for
+from blockscale.models.architectures import known_architectures, network_for
 from blockscale.models.source import open_model
 
 

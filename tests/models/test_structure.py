@@ -7,7 +7,7 @@ from eager_ops import EagerOps
 from random_sublayers import RandomModel
 from tiny_models import MODELS, TOKENS, save_tiny_model, values_of
 
-from blockscale.models.architecture import network_for
+from blockscale.models.architectures import network_for
 from blockscale.models.folds import folds_of
 from blockscale.models.ops import NO_ROTATION, KeyValues, Parameter, Sublayer
 from blockscale.models.source import open_model

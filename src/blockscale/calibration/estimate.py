@@ -9,7 +9,7 @@ import numpy as np
 
 from blockscale.calibration.sizing.survey import MIDDLE_SPANS, PROBE_TOKENS
 from blockscale.files.model import Model
-from blockscale.models.architecture import network_for
+from blockscale.models.architectures import network_for
 from blockscale.models.ops import Parameter
 from blockscale.models.structure import Structure
 from blockscale.ops.matmul import product

@@ -5,10 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from blockscale.calibration.tensors import matrices_of
 from blockscale.executor import Executor
 from blockscale.files.model import LazyTensor
-from blockscale.formats import FloatFormat, Format
+from blockscale.formats import Format
 from blockscale.kernels.codec import encode_rows
 from blockscale.planning.job import Tensors
 from blockscale.planning.plan import PlannedTensor
@@ -28,10 +27,9 @@ class PlainlyRounded(LazyTensor):
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Of one matrix."""
-        divisor = float(self._scales.values[start * matrices_of(self) // self.rows]) if self._scales else 1.0
+        divisor = float(self._scales.values[start * self.matrices // self.rows]) if self._scales else 1.0
         values = read_values(self._source, start, stop)
-        data = encode_rows(values, self.format, search=self._search, divisor=divisor).data
-        return data.view(self.format.dtype) if isinstance(self.format, FloatFormat) else data
+        return self.format.typed(encode_rows(values, self.format, search=self._search, divisor=divisor).data)
 
 
 def plainly_rounded(choices: Sequence[PlannedTensor], sources: Tensors, executor: Executor) -> Tensors:

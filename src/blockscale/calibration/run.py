@@ -24,7 +24,7 @@ from blockscale.executor import Executor
 from blockscale.files.checkpoint_text import some_of
 from blockscale.files.staging.destination import check_destination
 from blockscale.files.staging.whole_output import write_whole
-from blockscale.models.architecture import UnknownArchitectureError, network_for
+from blockscale.models.architectures import UnknownArchitectureError, network_for
 from blockscale.planning.fingerprint import fingerprint
 from blockscale.planning.gguf.planner import GgufPlanner
 from blockscale.planning.job import Job, Planner

@@ -18,7 +18,7 @@ from blockscale.files.model import LazyTensor
 from blockscale.files.staging.destination import check_space
 from blockscale.files.staging.disk import sync, write_at
 from blockscale.files.staging.work import WorkFolder
-from blockscale.formats import FloatFormat, Format
+from blockscale.formats import Format
 
 
 class FittedTensor(LazyTensor):
@@ -29,8 +29,7 @@ class FittedTensor(LazyTensor):
     def read(self, start: int, stop: int) -> np.ndarray:
         width = self.format.row_bytes(self.columns)
         data = np.fromfile(self.path, np.uint8, (stop - start) * width, offset=start * width)
-        data = data.reshape(-1, width)
-        return data.view(self.format.dtype) if isinstance(self.format, FloatFormat) else data
+        return self.format.typed(data.reshape(-1, width))
 
     def write(self, start: int, data: np.ndarray) -> None:
         self.path.touch()

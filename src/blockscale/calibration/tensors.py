@@ -1,16 +1,10 @@
 """Small helpers over lazy tensors."""
 
-import math
-
 import numpy as np
 
 from blockscale.files.model import LazyTensor
-from blockscale.formats import FloatFormat, Format
+from blockscale.formats import Format
 from blockscale.kernels.codec import decode_rows
-
-
-def matrices_of(tensor: LazyTensor) -> int:
-    return math.prod(tensor.shape[:-2])
 
 
 def read_floats(tensor: LazyTensor, start: int, stop: int) -> np.ndarray:
@@ -22,7 +16,7 @@ class HeldTensor(LazyTensor):
 
     def __init__(self, name: str, shape: tuple[int, ...], format: Format, data: np.ndarray) -> None:
         super().__init__(name, shape, format)
-        self.data = data.view(format.dtype) if isinstance(format, FloatFormat) else data
+        self.data = format.typed(data)
 
     def read(self, start: int, stop: int) -> np.ndarray:
         return self.data[start:stop]

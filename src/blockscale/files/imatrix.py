@@ -90,7 +90,7 @@ def _read_gguf_format(path: Path) -> Totals:
             if part not in tensors:
                 raise damaged(path, f"the tensor {part} is missing")
         sums, counts = tensors[name + SUMS], tensors[name + COUNTS]
-        if sums.format != F32 or counts.format != F32 or counts.rows * counts.columns != sums.rows:
+        if sums.format != F32 or counts.format != F32 or counts.weights != sums.rows:
             raise damaged(path, f"the entry {name} needs F32 sums, and an F32 count for each row of them")
         totals.sums[name] = sums.read(0, sums.rows)
         totals.counts[name] = counts.read(0, counts.rows).reshape(-1)

@@ -1,23 +1,22 @@
 """Arrays that are read in slabs of rows, and views that rearrange them without reading anything."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from blockscale.files.model import Shaped
+
 SLAB_VALUES = 1 << 20
 
 
-class LazyArray(ABC):
-    """A row is the last axis, and rows are counted over all the others. Any thread may read."""
+class LazyArray(Shaped, ABC):
+    """Any thread may read."""
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype, quantized_as: str | None = None) -> None:
         self.shape = shape
         self.dtype = dtype
         self.quantized_as = quantized_as  # the encoding that the values are decoded from, if any
-        self.rows = math.prod(shape[:-1])
-        self.columns = shape[-1] if shape else 1
 
     @abstractmethod
     def read(self, start: int, stop: int) -> np.ndarray:

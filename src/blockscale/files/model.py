@@ -42,13 +42,8 @@ class Value:
 Metadata = dict[str, Value]
 
 
-class LazyTensor(ABC):
-    """A tensor that is read in slabs of rows, from any thread, and never held whole."""
-
-    def __init__(self, name: str, shape: tuple[int, ...], format: Format) -> None:
-        self.name = name
-        self.shape = shape  # NumPy's order, the reverse of GGUF's: a row is the last axis
-        self.format = format
+class Shaped:
+    shape: tuple[int, ...]  # NumPy's order, the reverse of GGUF's: a row is the last axis
 
     @property
     def columns(self) -> int:
@@ -56,11 +51,33 @@ class LazyTensor(ABC):
 
     @property
     def rows(self) -> int:
+        """Over all leading axes."""
         return math.prod(self.shape[:-1])
+
+    @property
+    def matrices(self) -> int:
+        """The number of experts, or 1."""
+        return math.prod(self.shape[:-2])
+
+    @property
+    def weights(self) -> int:
+        return math.prod(self.shape)
+
+
+class Typed(Shaped):
+    name: str
+    format: Format
 
     @property
     def nbytes(self) -> int:
         return self.rows * self.format.row_bytes(self.columns)
+
+
+class LazyTensor(Typed, ABC):
+    """A tensor that is read in slabs of rows, from any thread, and never held whole."""
+
+    def __init__(self, name: str, shape: tuple[int, ...], format: Format) -> None:
+        self.name, self.shape, self.format = name, shape, format
 
     @abstractmethod
     def read(self, start: int, stop: int) -> np.ndarray:

@@ -53,6 +53,10 @@ class Format:
         """The stored bytes as a flat array of records."""
         return np.ascontiguousarray(data).reshape(-1).view(np.uint8).view(self.layout)
 
+    def typed(self, data: np.ndarray) -> np.ndarray:
+        """Rows of stored bytes as floats, if that is what they are."""
+        return data.view(self.dtype) if isinstance(self, FloatFormat) else data
+
     def invalid_blocks(self, data: np.ndarray) -> np.ndarray:
         """One flag per block: would llama.cpp's row validation reject it?"""
         blocks = self.blocks(data)

@@ -1,6 +1,5 @@
 """Models evaluated on one text file, as rows of figures."""
 
-import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from blockscale.evaluation.chunks import read_chunks
 from blockscale.evaluation.scores import Score, evaluate
 from blockscale.files.model import Model
 from blockscale.models.source import open_model
+from blockscale.planning.inspect import tally
 from blockscale.progress import Observer
 from blockscale.runtime.engine import Engine
 from blockscale.tokenizer.tokenizer import Tokenizer
@@ -75,11 +75,11 @@ def _shared_chunks(
 
 
 def _row(source: str, model: Model, score: Score) -> Row:
-    size = sum(tensor.nbytes for tensor in model.tensors)
+    total = tally(model.tensors)
     row = {
         "model": source,
-        "size": size,
-        "bits_per_weight": 8 * size / sum(math.prod(tensor.shape) for tensor in model.tensors),
+        "size": total.nbytes,
+        "bits_per_weight": total.bits_per_weight,
         "tokens": score.nll.count,
         "ppl": score.perplexity,
         "ppl_error": score.perplexity * score.nll.error,

@@ -12,7 +12,7 @@ from blockscale.files.gguf.dialects import FILE_TYPE_KEY, ROCMFPX, dialect_named
 from blockscale.files.gguf.reader import GgufModel, GgufTensor, read_gguf
 from blockscale.files.model import LazyTensor, Metadata, Model
 from blockscale.files.staging.destination import check_destination
-from blockscale.formats import ROCM_FORMATS, FloatFormat, Format
+from blockscale.formats import ROCM_FORMATS, Format
 from blockscale.formats.rocm import RocmFormat
 from blockscale.jobs.export_repack import TARGETS, always_fits, repack
 from blockscale.planning.gguf.metadata import guess_file_type, u32
@@ -95,8 +95,7 @@ class _Repacked(LazyTensor):
             if (slab := self._repack(*rows)) is None:  # `holds_source` saw other data
                 raise changed_meanwhile(self._source.path)
             slabs.append(slab)
-        data = np.concatenate(slabs)
-        return data.view(self.format.dtype) if isinstance(self.format, FloatFormat) else data
+        return self.format.typed(np.concatenate(slabs))
 
     def _holds(self, rows: tuple[int, int]) -> bool:
         return self._repack(*rows) is not None
@@ -116,7 +115,7 @@ def _in_stock_types(model: GgufModel, executor: Executor, observer: Observer) ->
         if isinstance(tensor, GgufTensor) and isinstance(tensor.format, RocmFormat):
             candidates = [_Repacked(tensor, tensor.format, target) for target in TARGETS]
             tensor = next(candidate for candidate in candidates if candidate.holds_source(executor))
-            observer.advanced(tensor.rows * tensor.columns)
+            observer.advanced(tensor.weights)
         tensors.append(tensor)
     return replace(model, metadata=_with_stock_label(model.metadata, tensors), tensors=tensors)
 

@@ -1,8 +1,6 @@
 """The main job: a hub id, a checkpoint folder or a GGUF in, and a quantized model out."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from blockscale.calibration.options import Options
 from blockscale.executor import Executor
@@ -10,47 +8,15 @@ from blockscale.files.staging.whole_output import write_whole
 from blockscale.jobs.orders import checked_order
 from blockscale.planning.gguf.routing import mix_as_overrides
 from blockscale.planning.job import Planner
-from blockscale.planning.request import Request
+from blockscale.planning.request import Request, takes_fields_of
 from blockscale.planning.result import Result, summarize
 from blockscale.progress import Observer
 from blockscale.simd.threads import thread_count
 from blockscale.writing.run import opened_executor, run_job, write
 
 
-def quantize_model(
-    source: str | Path,
-    output: str | Path | None = None,
-    preset: str | int = "Q4_0_ROCMFP4",
-    *,
-    container: str = "gguf",
-    pure: bool = False,
-    imatrix: str | Path | None = None,
-    tensor_type: str | Sequence[str] | Mapping[str, str] = (),
-    tensor_type_file: str | Path | None = None,
-    token_embedding_type: str | None = None,
-    output_tensor_type: str | None = None,
-    allow_requantize: bool = False,
-    ids: str = "rocmfpx",
-    split_max_size: str | int | None = None,
-    revision: str | None = None,
-    mtp: str = "keep",
-    tokenizer_pre: str | None = None,
-    calibrate: bool = False,
-    calibration_text: str | Path | None = None,
-    calibration_tokens: int | None = None,
-    seed: int | None = None,
-    statistics: str | Path | None = None,
-    target_size: str | int | None = None,
-    target_bpw: float | None = None,
-    types: str | Sequence[str] | None = None,
-    save_mix: str | Path | None = None,
-    report: str | Path | None = None,
-    threads: int | None = None,
-    ray: str | None = None,
-    dry_run: bool = False,
-    force: bool = False,
-    observer: Observer | None = None,
-) -> Result:
+@takes_fields_of(Request)
+def quantize_model(request: Request) -> Result:
     """Quantize `source` and write the result. Each keyword is the flag of `blockscale quantize`.
 
     `output` is a file or a folder; by default the file is NAME-PRESET.gguf in the current folder.
@@ -59,43 +25,8 @@ def quantize_model(
     warnings are in the result, and an `observer` hears of them, and of progress, as the run goes.
     Bad input raises BlockscaleError.
     """
-    request = Request(
-        source=source,
-        output=output,
-        preset=preset,
-        container=container,
-        pure=pure,
-        imatrix=imatrix,
-        tensor_type=tensor_type,
-        tensor_type_file=tensor_type_file,
-        token_embedding_type=token_embedding_type,
-        output_tensor_type=output_tensor_type,
-        allow_requantize=allow_requantize,
-        ids=ids,
-        split_max_size=split_max_size,
-        revision=revision,
-        mtp=mtp,
-        tokenizer_pre=tokenizer_pre,
-        calibrate=calibrate,
-        calibration_text=calibration_text,
-        calibration_tokens=calibration_tokens,
-        seed=seed,
-        statistics=statistics,
-        target_size=target_size,
-        target_bpw=target_bpw,
-        types=types,
-        save_mix=save_mix,
-        report=report,
-        threads=threads,
-        ray=ray,
-        dry_run=dry_run,
-        force=force,
-    )
-    return _quantize(request, observer or Observer())
-
-
-def _quantize(request: Request, observer: Observer) -> Result:
     threads, order = thread_count(request.threads), checked_order(request)
+    observer = request.observer or Observer()
     folder = None if request.dry_run else order.destination.path.parent
     with opened_executor(request.ray, threads, folder, observer) as executor:
         planner = order.open_source(executor)

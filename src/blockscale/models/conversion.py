@@ -15,7 +15,8 @@ from blockscale.files.model import LazyTensor, Metadata, Model, Value, ValueType
 from blockscale.files.safetensors.checkpoint import list_folder, open_checkpoint, require_checkpoint
 from blockscale.files.safetensors.quantized import dequantize, refuse_foreign_method
 from blockscale.formats import F32, FLOAT_FORMATS
-from blockscale.models.architecture import Architecture, architecture_for
+from blockscale.models.architectures import architecture_for
+from blockscale.models.convert.architecture import Architecture
 from blockscale.models.convert.config import Config
 from blockscale.models.convert.leftovers import account_for_leftovers
 from blockscale.models.convert.mapping import CheckpointWeights

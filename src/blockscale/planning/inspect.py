@@ -27,7 +27,7 @@ class Tally:
 
 def tally(tensors: Iterable[LazyTensor]) -> Tally:
     tensors = list(tensors)
-    return Tally(len(tensors), sum(t.rows * t.columns for t in tensors), sum(t.nbytes for t in tensors))
+    return Tally(len(tensors), sum(t.weights for t in tensors), sum(t.nbytes for t in tensors))
 
 
 def tally_by_type(tensors: Iterable[LazyTensor]) -> dict[Format, Tally]:

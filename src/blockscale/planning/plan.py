@@ -1,6 +1,5 @@
 """The plan: every tensor's type, place and reason, as plain data, complete before anything is written."""
 
-import math
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -56,23 +55,6 @@ class PlannedTensor(TensorEntry):
     @property
     def copied(self) -> bool:
         return self.format == self.source
-
-    @property
-    def weights(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def columns(self) -> int:
-        return self.shape[-1] if self.shape else 1
-
-    @property
-    def rows(self) -> int:
-        return self.weights // self.columns
-
-    @property
-    def matrices(self) -> int:
-        """The number of experts, or 1."""
-        return math.prod(self.shape[:-2])
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from blockscale.errors import BlockscaleError
-from blockscale.files.model import LazyTensor
+from blockscale.files.model import LazyTensor, Shaped
 from blockscale.formats import BlockFormat, FloatFormat
 from blockscale.kernels.codec import as_float32, decode_rows, largest_magnitude
 from blockscale.planning.inspect import fault_cause, invalid_rows
@@ -16,15 +16,15 @@ _SLAB_VALUES = 1 << 20
 _ROW_MULTIPLE = 16  # the encoders work on this many rows at once
 
 
-def slab_ranges(shape: tuple[int, ...], by_matrix: bool) -> Iterator[tuple[int, int, int]]:
+def slab_ranges(tensor: Shaped, by_matrix: bool) -> Iterator[tuple[int, int, int]]:
     """(matrix, start, stop) of each slab. Only `by_matrix` tells the experts apart."""
-    if 0 in shape:
+    if not tensor.weights:
         return
-    step = max(_SLAB_VALUES // (shape[-1] if shape else 1), 1)
+    step = max(_SLAB_VALUES // tensor.columns, 1)
     if step > _ROW_MULTIPLE:
         step -= step % _ROW_MULTIPLE
-    matrices = math.prod(shape[:-2]) if by_matrix else 1
-    rows = math.prod(shape[:-1]) // matrices
+    matrices = tensor.matrices if by_matrix else 1
+    rows = tensor.rows // matrices
     for matrix in range(matrices):
         end = (matrix + 1) * rows
         for start in range(matrix * rows, end, step):

@@ -1,23 +1,31 @@
 """What `quantize` was asked for, as it was typed."""
 
+import functools
+import inspect
 import os
 import shlex
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
+
+from blockscale.progress import Observer
 
 _LEAVE_THE_BYTES_ALONE = ("statistics", "save_mix", "report", "threads", "ray", "dry_run", "force")
 _SHORT_FLAGS = {"output": "-o", "preset": "-t"}
 
+Fields = ParamSpec("Fields")
+Outcome = TypeVar("Outcome")
+
 
 @dataclass(frozen=True)
 class Request:
-    """Each field, after the source, is the flag of that name."""
+    """Each field, between the source and the observer, is the flag of that name."""
 
     source: str | Path
     output: str | Path | None = None
     preset: str | int = "Q4_0_ROCMFP4"
+    _: KW_ONLY
     container: str = "gguf"
     pure: bool = False
     imatrix: str | Path | None = None
@@ -45,6 +53,7 @@ class Request:
     ray: str | None = None
     dry_run: bool = False
     force: bool = False
+    observer: Observer | None = None
 
     def given(self) -> dict[str, Any]:
         """The flags that are not at their defaults."""
@@ -56,7 +65,7 @@ class Request:
         source = str(self.source)
         words = ["blockscale", "quantize", f"./{source}" if source.startswith("-") else source]
         for name, value in self.given().items():
-            if name in _LEAVE_THE_BYTES_ALONE:
+            if name in (*_LEAVE_THE_BYTES_ALONE, "observer"):
                 continue
             flag = flag_of(name)
             if isinstance(value, Mapping):
@@ -70,6 +79,24 @@ class Request:
             else:
                 words += (word for item in value for word in (flag, item))
         return shlex.join(words)
+
+
+def takes_fields_of(
+    record: Callable[Fields, Request],
+) -> Callable[[Callable[[Request], Outcome]], Callable[Fields, Outcome]]:
+    """Make a function of a request into one of its fields, for callers, `help` and type checkers alike."""
+
+    def decorate(function: Callable[[Request], Outcome]) -> Callable[Fields, Outcome]:
+        @functools.wraps(function)
+        def call(*arguments: Fields.args, **keywords: Fields.kwargs) -> Outcome:
+            return function(record(*arguments, **keywords))
+
+        outcome = function.__annotations__["return"]
+        call.__annotations__ = {field.name: field.type for field in fields(Request)} | {"return": outcome}
+        vars(call)["__signature__"] = inspect.signature(record).replace(return_annotation=outcome)
+        return call
+
+    return decorate
 
 
 def flag_of(name: str) -> str:

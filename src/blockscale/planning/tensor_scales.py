@@ -1,6 +1,5 @@
 """NVFP4's block scales end at 2^-10, so real weights need a tensor scale to reach their middle."""
 
-import math
 from collections.abc import Iterable, Mapping
 from contextlib import closing
 
@@ -46,9 +45,9 @@ def measure_scales(
         return {}
     names = [t.name for t in scaled.values()] + [name for t in scaled.values() for name in t.fused]
     members = [tensors[name] for name in dict.fromkeys(names)]
-    observer.started("Measuring", 0, sum(tensor.rows * tensor.columns for tensor in members))
-    peaks = {tensor.name: np.zeros(math.prod(tensor.shape[:-2])) for tensor in members}
-    slabs = [(tensor, *rows) for tensor in members for rows in slab_ranges(tensor.shape, by_matrix=True)]
+    observer.started("Measuring", 0, sum(tensor.weights for tensor in members))
+    peaks = {tensor.name: np.zeros(tensor.matrices) for tensor in members}
+    slabs = [(tensor, *rows) for tensor in members for rows in slab_ranges(tensor, by_matrix=True)]
     with closing(executor.map(_read_peak, slabs)) as found:
         for (tensor, matrix, start, stop), peak in zip(slabs, found, strict=True):
             peaks[tensor.name][matrix] = max(peaks[tensor.name][matrix], peak)

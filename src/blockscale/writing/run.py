@@ -77,7 +77,7 @@ def _slabs(job: Job, sources: Tensors, parts: Sequence[Path]) -> Iterator[Output
         is_fitted, vectors = tensor.name in job.fitted, job.importance.get(tensor.name)
         divisors = sources[tensor.scale].read(0, 1) if tensor.scale else None
         by_matrix = not is_fitted and (divisors is not None or vectors is not None)
-        for matrix, start, stop in slab_ranges(tensor.shape, by_matrix):
+        for matrix, start, stop in slab_ranges(tensor, by_matrix):
             yield OutputSlab(
                 source=sources[tensor.name],
                 is_fitted=is_fitted,

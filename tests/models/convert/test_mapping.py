@@ -11,7 +11,7 @@ from tiny_models import MODELS, edit_json, edit_weights, save_tiny_model
 from blockscale.files import lazy_array
 from blockscale.files.lazy_array import InMemory
 from blockscale.files.safetensors.reader import StoredArray
-from blockscale.models.architecture import architecture_for
+from blockscale.models.architectures import architecture_for
 from blockscale.models.conversion import convert_checkpoint
 from blockscale.models.convert.config import Config
 from blockscale.models.convert.steps import Regroup

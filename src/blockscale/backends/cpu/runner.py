@@ -8,7 +8,7 @@ from blockscale.backends.cpu.caches import Caches
 from blockscale.backends.cpu.passes import Pass
 from blockscale.backends.cpu.weights import Weights
 from blockscale.files.model import Model
-from blockscale.models.architecture import network_for
+from blockscale.models.architectures import network_for
 from blockscale.models.structure import Structure
 from blockscale.models.tracer import Trace
 from blockscale.simd.threads import thread_count

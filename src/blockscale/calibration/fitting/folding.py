@@ -10,7 +10,7 @@ import numpy as np
 
 from blockscale.calibration.fitting.moments import Energies, ExpertEnergies
 from blockscale.calibration.fitting.rounding import floored
-from blockscale.calibration.tensors import matrices_of, read_floats
+from blockscale.calibration.tensors import read_floats
 from blockscale.evaluation.layerwise import Streams
 from blockscale.files.model import LazyTensor
 from blockscale.formats import F32
@@ -31,7 +31,7 @@ class Folded(LazyTensor):
 
     def __init__(self, source: LazyTensor) -> None:
         super().__init__(source.name, source.shape, F32)
-        self.source, count = source, matrices_of(source)
+        self.source, count = source, source.matrices
         self.row_scales = np.ones((count, self.rows // count), np.float32)
         self.column_scales = np.ones((count, self.columns), np.float32)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from blockscale.calibration.fitting.problems import Problem
 from blockscale.calibration.fitting.rounding import Factor, plain_factor, round_rows
-from blockscale.calibration.tensors import matrices_of, read_floats
+from blockscale.calibration.tensors import read_floats
 from blockscale.errors import BlockscaleError
 from blockscale.executor import Executor
 from blockscale.files.model import LazyTensor
@@ -55,7 +55,7 @@ def solve(
     def slabs() -> Iterator[Slab]:
         for problem in problems:
             source, fmt = sources[problem.name], formats[problem.name]
-            height, factor = source.rows // matrices_of(source), None
+            height, factor = source.rows // source.matrices, None
             if isinstance(fmt, BlockFormat):
                 factor = problem.hessian.factor(fmt) if problem.hessian else plain_factor(source.columns)
             divisor = float(divisors[problem.name][problem.matrix]) if problem.name in divisors else 1.0

@@ -18,7 +18,7 @@ from blockscale.calibration.fitting.folding import run_and_fold
 from blockscale.calibration.fitting.problems import Problem, head_problem, stages
 from blockscale.calibration.fitting.rounding import Factor, plain_factor, round_rows
 from blockscale.calibration.fitting.solving import solve
-from blockscale.calibration.tensors import HeldTensor, matrices_of, read_floats
+from blockscale.calibration.tensors import HeldTensor, read_floats
 from blockscale.evaluation.divergence import divergences
 from blockscale.evaluation.layerwise import Streams, through_body, walk
 from blockscale.executor import Executor
@@ -134,7 +134,7 @@ class Survey:
 
     def _sample_losses(self, problem: Problem) -> dict[str, float]:
         tensor = self.weights.tensors[problem.name]
-        height = tensor.rows // matrices_of(tensor)
+        height = tensor.rows // tensor.matrices
         picked = (problem.matrix * height + _spread(height, _SAMPLE_ROWS)).tolist()
         rows = np.concatenate([read_floats(tensor, row, row + 1) for row in picked])
         types = [fmt for fmt in self.types if tensor.columns % fmt.block_size == 0]

@@ -12,7 +12,7 @@ from blockscale.calibration.text.prompts import openings
 from blockscale.errors import BlockscaleError
 from blockscale.files.model import LazyTensor, Model
 from blockscale.formats import Q4_0, Q8_0
-from blockscale.models.architecture import network_for
+from blockscale.models.architectures import network_for
 from blockscale.models.structure import Structure
 from blockscale.planning.roles import is_eligible
 from blockscale.progress import Observer
@@ -89,7 +89,7 @@ def _prompts(model: Model, tokenizer: Tokenizer, random: np.random.Generator) ->
 
 
 def _plain_copy(model: Model) -> Model:
-    is_small = sum(tensor.rows * tensor.columns for tensor in model.tensors) < _SMALL_MODEL
+    is_small = sum(tensor.weights for tensor in model.tensors) < _SMALL_MODEL
     network = network_for(model)
     architecture, tables = network.settings.architecture, {table.name for table in Structure(network).tables}
 

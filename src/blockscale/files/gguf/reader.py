@@ -12,7 +12,7 @@ from blockscale.files.gguf.dialects import Dialect, identify, relabelled
 from blockscale.files.gguf.header import Header, StoredTensor
 from blockscale.files.gguf.shards import read_shards, without_split_keys
 from blockscale.files.model import LazyTensor, Model
-from blockscale.formats import BF16, FloatFormat
+from blockscale.formats import BF16
 
 
 class GgufTensor(LazyTensor):
@@ -26,8 +26,7 @@ class GgufTensor(LazyTensor):
         self._version = _version_of(header.status)
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        data = self._read_bytes(start, stop)
-        return data.view(self.format.dtype) if isinstance(self.format, FloatFormat) else data
+        return self.format.typed(self._read_bytes(start, stop))
 
     def read_for_kernels(self, start: int, stop: int) -> np.ndarray:
         return (

@@ -1,6 +1,5 @@
 """Lay a GGUF file out before any of it is written, so that slabs can land in any order."""
 
-import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,20 +8,15 @@ from blockscale.errors import BlockscaleError
 from blockscale.files.gguf.dialects import dialect_named, relabelled
 from blockscale.files.gguf.header import MAGIC, MAX_DIMENSIONS, VERSIONS, aligned, alignment_of
 from blockscale.files.gguf.values import pack_string, pack_value
-from blockscale.files.model import Metadata
+from blockscale.files.model import Metadata, Typed
 from blockscale.formats import Format
 
 
 @dataclass(frozen=True)
-class TensorEntry:
+class TensorEntry(Typed):
     name: str
-    shape: tuple[int, ...]  # NumPy's order
+    shape: tuple[int, ...]
     format: Format
-
-    @property
-    def nbytes(self) -> int:
-        *leading, columns = self.shape or (1,)
-        return math.prod(leading) * self.format.row_bytes(columns)
 
 
 @dataclass(frozen=True)

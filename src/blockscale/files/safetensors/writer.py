@@ -1,12 +1,12 @@
 """Lay a checkpoint's safetensors files out before any is written, so that slabs can land in any order."""
 
 import json
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from blockscale.files.model import Shaped
 from blockscale.files.safetensors.checkpoint import INDEX
 from blockscale.files.safetensors.reader import DTYPES
 from blockscale.files.staging.output import OutputFile
@@ -16,7 +16,7 @@ _ALIGNMENT = 8
 
 
 @dataclass(frozen=True)
-class Entry:
+class Entry(Shaped):
     name: str
     dtype: str  # a key of DTYPES
     shape: tuple[int, ...]
@@ -27,7 +27,7 @@ class Entry:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.itemsize
+        return self.weights * self.itemsize
 
     def described_at(self, begin: int) -> dict[str, Any]:
         offsets = [begin, begin + self.nbytes]

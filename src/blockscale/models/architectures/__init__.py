@@ -1,1 +1,55 @@
 """A module per architecture. They are found by listing this package, so adding one is adding a file."""
+
+import importlib
+import pkgutil
+from functools import cache
+
+from blockscale.errors import BlockscaleError, Refusal
+from blockscale.files.model import Model
+from blockscale.models.convert.architecture import Architecture
+from blockscale.models.convert.config import Config
+from blockscale.models.network import Network
+from blockscale.models.parameters import Parameters
+from blockscale.models.settings import Settings
+
+
+class UnknownArchitectureError(Refusal):
+    """There is no forward pass for this model."""
+
+
+@cache
+def known_architectures() -> tuple[type[Architecture], ...]:
+    names = (f"{__name__}.{module.name}" for module in pkgutil.iter_modules(__path__))
+    return tuple(importlib.import_module(name).ARCHITECTURE for name in names)
+
+
+def architecture_for(config: Config) -> type[Architecture]:
+    match config.values:
+        case {"model_type": str(label)} | {"architectures": [str(label), *_]}:
+            wanted = _plain(label.removesuffix("ForCausalLM").removesuffix("LMHeadModel"))
+        case _:
+            raise config.invalid("model_type", "the name of the architecture")
+    for architecture in known_architectures():
+        if wanted in map(_plain, architecture.model_types):
+            return architecture
+    known = ", ".join(architecture.name for architecture in known_architectures())
+    raise BlockscaleError(
+        f"{config.path}: cannot convert the architecture {label!r} (known: {known}); convert it with "
+        "llama.cpp's convert_hf_to_gguf.py --outtype bf16, then quantize that GGUF"
+    )
+
+
+def network_for(model: Model) -> Network:
+    settings = Settings(model)
+    for architecture in known_architectures():
+        if architecture.name == settings.architecture:
+            return architecture.network(settings, Parameters(model))
+    known = ", ".join(architecture.name for architecture in known_architectures())
+    raise UnknownArchitectureError(
+        f"{settings.source}: cannot run the architecture {settings.architecture!r} (known: {known})",
+        "run it with llama.cpp, after `blockscale export` if it has ROCm types",
+    )
+
+
+def _plain(label: str) -> str:
+    return label.lower().replace("_", "")

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
-from blockscale.models.architecture import Architecture, Hyperparameters
+from blockscale.models.convert.architecture import Architecture, Hyperparameters
 from blockscale.models.convert.config import Config
+from blockscale.models.convert.decoder import Block
 from blockscale.models.convert.mapping import AnyRule, Rule
 from blockscale.models.convert.steps import Transpose
-from blockscale.models.decoder import Block
 from blockscale.models.network import Network
 from blockscale.models.ops import NO_ROTATION, Ops, Rotation, Sublayer, Value
 from blockscale.models.parameters import Parameters

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from blockscale.files.lazy_array import InMemory, LazyArray
-from blockscale.models.architecture import Hyperparameters
+from blockscale.models.convert.architecture import Hyperparameters
 from blockscale.models.convert.config import Config
+from blockscale.models.convert.decoder import Block, Decoder
 from blockscale.models.convert.mapping import AnyRule
 from blockscale.models.convert.rope import llama3_divisors
 from blockscale.models.convert.steps import Regroup
-from blockscale.models.decoder import Block, Decoder
 from blockscale.models.network import Network
 
 DEFAULTS: dict[str, dict[str, float]] = {

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from blockscale.models.convert.config import Config
+from blockscale.models.convert.decoder import Block, Decoder
 from blockscale.models.convert.mapping import AnyRule
-from blockscale.models.decoder import Block, Decoder
 
 
 class Qwen2(Decoder):

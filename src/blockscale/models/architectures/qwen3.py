@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from blockscale.models.architectures.qwen2 import Qwen2
+from blockscale.models.convert.decoder import Block
 from blockscale.models.convert.mapping import AnyRule
-from blockscale.models.decoder import Block
 
 
 class Qwen3(Qwen2):

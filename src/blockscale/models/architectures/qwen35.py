@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
-from blockscale.models.architecture import Hyperparameters
+from blockscale.models.convert.architecture import Hyperparameters
 from blockscale.models.convert.config import Config
+from blockscale.models.convert.decoder import Block, Decoder
 from blockscale.models.convert.mapping import AnyRule, Rule
 from blockscale.models.convert.steps import AddOne, DropMiddleAxis, NegatedExp, Regroup
-from blockscale.models.decoder import Block, Decoder
 from blockscale.models.network import Network
 from blockscale.models.ops import History, Memory, Ops, Sublayer, Value
 from blockscale.models.parameters import Parameters

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from blockscale.models.architecture import Hyperparameters
 from blockscale.models.architectures.qwen35 import Qwen35, Qwen35Network
+from blockscale.models.convert.architecture import Hyperparameters
 from blockscale.models.convert.config import Config
+from blockscale.models.convert.decoder import Block
 from blockscale.models.convert.mapping import AnyRule
-from blockscale.models.decoder import Block
 from blockscale.models.ops import Ops, Sublayer, Value
 
 

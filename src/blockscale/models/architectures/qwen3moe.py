@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from blockscale.models.architecture import Hyperparameters
 from blockscale.models.architectures.qwen3 import Qwen3
+from blockscale.models.convert.architecture import Hyperparameters
 from blockscale.models.convert.config import Config
+from blockscale.models.convert.decoder import Block, Decoder
 from blockscale.models.convert.mapping import AnyRule
-from blockscale.models.decoder import Block, Decoder
 
 
 class Qwen3Moe(Qwen3):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from blockscale.models.architecture import Hyperparameters
+from blockscale.models.convert.architecture import Hyperparameters
 from blockscale.models.convert.config import Config
 
 ORIGINAL_CONTEXT = "original_max_position_embeddings"

@@ -96,7 +96,7 @@ def plan_scales(planned: list[PlannedTensor], model: Model, add_scales: bool) ->
 
 
 def _is_tensor_scale(scale: LazyTensor, weight: PlannedTensor) -> bool:
-    return scale.format == F32 and scale.rows * scale.columns in (1, weight.matrices)
+    return scale.format == F32 and scale.weights in (1, weight.matrices)
 
 
 def _scalable(model: Model) -> set[str]:

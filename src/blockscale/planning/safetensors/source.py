@@ -4,7 +4,7 @@ from pathlib import Path
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.hub import resolve_source
-from blockscale.models.architecture import architecture_for, known_architectures
+from blockscale.models.architectures import architecture_for, known_architectures
 from blockscale.models.conversion import CheckpointSource, check_config
 from blockscale.models.convert.config import Config
 from blockscale.models.convert.leftovers import account_for_leftovers

@@ -1,28 +1,16 @@
-"""What an architecture declares, and how the one for a checkpoint is found."""
+"""What an architecture declares: its hyperparameters, a rule for each tensor, and its function."""
 
-import importlib
-import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from functools import cache
 from typing import Any, ClassVar
 
-from blockscale.errors import BlockscaleError, Refusal
 from blockscale.files.lazy_array import LazyArray
-from blockscale.files.model import Model
-from blockscale.models import architectures
 from blockscale.models.convert.config import Config
 from blockscale.models.convert.mapping import AnyRule
 from blockscale.models.network import Network
-from blockscale.models.parameters import Parameters
-from blockscale.models.settings import Settings
 
 # GGUF keys, less the architecture's prefix. An int is stored as u32, a float as f32, a list as i32s.
 Hyperparameters = dict[str, int | float | str | list[int]]
-
-
-class UnknownArchitectureError(Refusal):
-    """There is no forward pass for this model."""
 
 
 class Architecture(ABC):
@@ -64,43 +52,3 @@ class Architecture(ABC):
         yield from self.outer_rules()
         for block in range(first_block, self.layers + self.mtp_layers):
             yield from self.block_rules(block)
-
-
-@cache
-def known_architectures() -> tuple[type[Architecture], ...]:
-    names = (
-        f"{architectures.__name__}.{module.name}" for module in pkgutil.iter_modules(architectures.__path__)
-    )
-    return tuple(importlib.import_module(name).ARCHITECTURE for name in names)
-
-
-def architecture_for(config: Config) -> type[Architecture]:
-    match config.values:
-        case {"model_type": str(label)} | {"architectures": [str(label), *_]}:
-            wanted = _plain(label.removesuffix("ForCausalLM").removesuffix("LMHeadModel"))
-        case _:
-            raise config.invalid("model_type", "the name of the architecture")
-    for architecture in known_architectures():
-        if wanted in map(_plain, architecture.model_types):
-            return architecture
-    known = ", ".join(architecture.name for architecture in known_architectures())
-    raise BlockscaleError(
-        f"{config.path}: cannot convert the architecture {label!r} (known: {known}); convert it with "
-        "llama.cpp's convert_hf_to_gguf.py --outtype bf16, then quantize that GGUF"
-    )
-
-
-def network_for(model: Model) -> Network:
-    settings = Settings(model)
-    for architecture in known_architectures():
-        if architecture.name == settings.architecture:
-            return architecture.network(settings, Parameters(model))
-    known = ", ".join(architecture.name for architecture in known_architectures())
-    raise UnknownArchitectureError(
-        f"{settings.source}: cannot run the architecture {settings.architecture!r} (known: {known})",
-        "run it with llama.cpp, after `blockscale export` if it has ROCm types",
-    )
-
-
-def _plain(label: str) -> str:
-    return label.lower().replace("_", "")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from blockscale.models.architecture import Architecture, Hyperparameters
+from blockscale.models.convert.architecture import Architecture, Hyperparameters
 from blockscale.models.convert.config import Config
 from blockscale.models.convert.mapping import AnyRule, ExpertsRule, Rule
 from blockscale.models.convert.rope import rope_hyperparameters, rope_notes, rope_settings
