@@ -8,12 +8,12 @@ class BlockscaleError(ValueError):
 class Refusal(BlockscaleError):
     """For where a caller may know a better remedy than the one that is given."""
 
-    def __init__(self, cause: str, remedy: str) -> None:
+    def __init__(self, cause: str, remedy: str = "") -> None:  # the first release's pickles give one text
         super().__init__(cause, remedy)
         self.cause, self.remedy = cause, remedy
 
     def __str__(self) -> str:
-        return f"{self.cause}; {self.remedy}"
+        return f"{self.cause}; {self.remedy}" if self.remedy else self.cause
 
 
 class ResumableError(BlockscaleError):

@@ -11,9 +11,10 @@ from typing import NoReturn
 
 import click
 
-from blockscale import __version__
+from blockscale.cli.commands import COMPLETION_VARIABLE
 from blockscale.cli.text import say
 from blockscale.errors import BlockscaleError
+from blockscale.version import __version__
 
 # Each is the `command` of the module with its name. The summaries are here so that --help imports none.
 COMMANDS = {
@@ -29,7 +30,6 @@ COMMANDS = {
     "build-c-library": "Build the C header and shared library, which need no Python.",
     "completion": "Print a script for Tab completion in bash, zsh or fish.",
 }
-COMPLETION_VARIABLE = "_BLOCKSCALE_COMPLETE"
 
 
 def _load(name: str) -> click.Command:
@@ -92,7 +92,9 @@ def _run(args: Sequence[str]) -> int:
     """The exit status. Whatever a user can cause ends in one line, never in a traceback."""
     try:
         if instruction := os.environ.get(COMPLETION_VARIABLE):
-            import_module("blockscale.cli.commands.completion").answer(instruction)
+            from blockscale.cli.commands.completion import answer
+
+            answer(group, instruction)
             return 0
         with _signals_as_exceptions(), group.make_context("blockscale", list(args)) as context:
             group.invoke(context)

@@ -1,9 +1,9 @@
 """What the bytes mean: a record per format, and a plain NumPy reference for each that we encode."""
 
-from blockscale.errors import BlockscaleError
 from blockscale.formats.fp4 import MXFP4, NVFP4
 from blockscale.formats.kquants import Q4_K, Q5_K, Q6_K
-from blockscale.formats.record import BlockFormat, FloatFormat, Format
+from blockscale.formats.record import FORMATS, BlockFormat, FloatFormat, Format
+from blockscale.formats.record import format_named as format_named
 from blockscale.formats.rocm import (
     Q2_0_ROCMFPX,
     Q3_0_ROCMFPX,
@@ -26,16 +26,7 @@ BLOCK_FORMATS: tuple[BlockFormat, ...] = (
     *(Q4_0, Q4_1, Q5_0, Q5_1, Q8_0),
     *(Q4_K, Q5_K, Q6_K),
 )
-# All that we can write.
-FORMATS: dict[str, Format] = {fmt.name: fmt for fmt in (*BLOCK_FORMATS, *FLOAT_FORMATS)}
-
-
-def format_named(name: str) -> Format:
-    """A format that we can write, by its name in any case."""
-    fmt = FORMATS.get(str(name).lower())
-    if fmt is None:
-        raise BlockscaleError(f"cannot encode the type {name!r}; choose one of {', '.join(FORMATS)}")
-    return fmt
+FORMATS.update({fmt.name: fmt for fmt in (*BLOCK_FORMATS, *FLOAT_FORMATS)})
 
 
 def format_with_id(ggml_id: int) -> Format | None:

@@ -1,8 +1,8 @@
 """The record that describes a GGUF tensor type."""
 
-from dataclasses import dataclass
-from functools import cached_property
-from typing import ClassVar
+from dataclasses import dataclass, fields
+from functools import cached_property, partial
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -19,6 +19,17 @@ class Format:
     ggml_id: int
     block_size: int
     fields: tuple[Field, ...]  # of one block, in file order
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if FORMATS.get(self.name) == self:
+            return format_named, (self.name,)
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return partial(type(self), **values), ()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Only the first release's pickles come here. They hold the fields that a record had then."""
+        today = FORMATS.get(state["name"])
+        vars(self).update(vars(today) if today and today.ggml_id == state["ggml_id"] else state)
 
     @cached_property
     def layout(self) -> np.dtype:
@@ -62,6 +73,17 @@ class Format:
                 with np.errstate(invalid="ignore"):
                     invalid |= ~np.isfinite(blocks[name]).all(axis=1)
         return invalid
+
+
+FORMATS: dict[str, Format] = {}  # all that we can write; the package fills it
+
+
+def format_named(name: str) -> Format:
+    """A format that we can write, by its name in any case."""
+    fmt = FORMATS.get(str(name).lower())
+    if fmt is None:
+        raise BlockscaleError(f"cannot encode the type {name!r}; choose one of {', '.join(FORMATS)}")
+    return fmt
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from html import escape
 
 import numpy as np
 
-import blockscale
 from blockscale.calibration.report.charts import Series, chart
 from blockscale.planning.result import Calibration, Result, TensorResult
 from blockscale.planning.roles import block_of
+from blockscale.version import __version__
 
 _STYLE = """
 :root { color-scheme: light dark }
@@ -39,7 +39,7 @@ def render_report(result: Result, calibration: Calibration, command: str) -> byt
         "Types": _types(result),
         "Layers": _layers(result.tensors),
         "Warnings": warnings and f"<ul>{warnings}</ul>",
-        "To reproduce": f"<p>With blockscale {blockscale.__version__}:</p><pre>{escape(command)}</pre>",
+        "To reproduce": f"<p>With blockscale {__version__}:</p><pre>{escape(command)}</pre>",
     }
     page = (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'

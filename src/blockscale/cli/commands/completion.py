@@ -3,20 +3,20 @@
 import click
 from click.shell_completion import CompletionItem, ShellComplete, get_completion_class
 
-from blockscale.cli import COMPLETION_VARIABLE, group
+from blockscale.cli.commands import COMPLETION_VARIABLE
 
 
-def _completer(shell: str) -> ShellComplete:
+def _completer(group: click.Command, shell: str) -> ShellComplete:
     kind = get_completion_class(shell)
     if kind is None:
         raise click.UsageError(f"{COMPLETION_VARIABLE} names no shell that is known; unset it")
     return kind(group, {}, "blockscale", COMPLETION_VARIABLE)
 
 
-def answer(instruction: str) -> None:
+def answer(group: click.Command, instruction: str) -> None:
     """What the script asks for on each Tab. Most arguments are paths, so those are the last resort."""
     shell, _, request = instruction.partition("_")
-    completer = _completer(shell)
+    completer = _completer(group, shell)
     if request != "complete":
         click.echo(completer.source())
         return
@@ -37,4 +37,4 @@ def command(shell: str) -> None:
     zsh:   eval "$(blockscale completion zsh)"     in ~/.zshrc, after compinit
     fish:  blockscale completion fish | source     in ~/.config/fish/config.fish
     """
-    click.echo(_completer(shell).source())
+    click.echo(_completer(click.get_current_context().find_root().command, shell).source())

@@ -1,0 +1,1 @@
+from blockscale.progress import Observer

@@ -1,0 +1,1 @@
+from blockscale.planning.plan import Plan, PlannedTensor, Shard

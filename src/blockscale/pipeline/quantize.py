@@ -1,0 +1,1 @@
+from blockscale.jobs.quantize import quantize_model

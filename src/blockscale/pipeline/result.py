@@ -1,0 +1,1 @@
+from blockscale.planning.result import Calibration, Divergence, Result, TensorResult
