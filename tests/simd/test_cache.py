@@ -43,12 +43,20 @@ def test_a_cache_that_cannot_be_written(tmp_path):
     assert compiles(start(tmp_path / "file" / "cache"))
 
 
-def test_an_edit_to_a_callee_in_another_file_recompiles(tmp_path):
+def test_an_edit_recompiles_only_the_kernels_that_reach_it(tmp_path):
     copy = shutil.copytree(Path(blockscale.__file__).parent, tmp_path / "site" / "blockscale")
-    assert compiles(start(tmp_path, PYTHONPATH=str(copy.parent)))
-    with (copy / "kernels" / "codecs" / "tile.py").open("a") as source:
-        source.write("# edited\n")
-    assert compiles(start(tmp_path, PYTHONPATH=str(copy.parent)))
+
+    def compiles_after_editing(*files):
+        for file in files:
+            with (copy / file).open("a") as source:
+                source.write("# edited\n")
+        return compiles(start(tmp_path, PYTHONPATH=str(copy.parent)))
+
+    assert compiles_after_editing()
+    assert not compiles_after_editing("kernels/matmul/kernel.py", "kernels/codecs/rocm.py", "simd/pool.py")
+    assert compiles_after_editing("kernels/codecs/tile.py")  # imported
+    assert compiles_after_editing("kernels/codecs/uniform.py")  # named by the format
+    assert compiles_after_editing("simd/compiler.py")
 
 
 def test_an_unknown_path_is_refused(monkeypatch):

@@ -8,7 +8,6 @@ import contextlib
 import functools
 import hashlib
 import os
-import re
 import tempfile
 import threading
 from collections.abc import Callable, Hashable, Iterator
@@ -19,8 +18,8 @@ import llvmlite
 
 from blockscale.simd.isa import Isa, active_isa
 from blockscale.simd.loader import Kernel, MachineCode
+from blockscale.simd.sources import source_digest
 
-_PACKAGE = Path(__file__).parent.parent
 _KERNELS_IN_MEMORY = 512
 _KERNELS_ON_DISK = 4096
 
@@ -65,8 +64,11 @@ def write_quietly(path: Path, content: bytes) -> None:
 
 @functools.lru_cache(maxsize=_KERNELS_IN_MEMORY)
 def _load(builder: str, constants: tuple[Hashable, ...], isa: Isa) -> Kernel:
-    module, function = builder.split(":")
-    identity = (builder, isa, constants, llvmlite.__version__, _source_digest(module))
+    module, function = f"blockscale.{builder}".split(":")
+    # No import statement leads to the compiler, or to the steps that a format names.
+    steps = [f"blockscale.kernels.codecs.{fmt.kernels}" for fmt in constants if hasattr(fmt, "kernels")]
+    sources = source_digest(module, "blockscale.simd.compiler", *steps)
+    identity = (builder, isa, constants, llvmlite.__version__, sources)
     path = cache_folder() / "kernels" / hashlib.sha256(repr(identity).encode()).hexdigest()[:40]
     code = _read(path)
     if code is None:
@@ -75,7 +77,7 @@ def _load(builder: str, constants: tuple[Hashable, ...], isa: Isa) -> Kernel:
             listener(label.replace("_", " ", function.count("_")))
         from blockscale.simd.compiler import compile_kernel
 
-        build = getattr(import_module(f"blockscale.{module}"), function)
+        build = getattr(import_module(module), function)
         code = compile_kernel(lambda: build(*constants), isa, label)
         body = code.signature.encode() + b"\n" + code.image
         write_quietly(path, hashlib.sha256(body).digest() + body)
@@ -101,21 +103,6 @@ def _evict(folder: Path) -> None:
         if len(entries) > _KERNELS_ON_DISK:
             for entry in sorted(entries, key=lambda entry: entry.stat().st_mtime)[: len(entries) // 2]:
                 entry.unlink()
-
-
-@functools.cache
-def _source_digest(module: str) -> str:
-    """A hash of all that a builder can reach: simd, formats, and the parts of kernels that it names."""
-    digest = hashlib.sha256()
-    pending = ["simd", "formats", *re.findall(r"^kernels\.\w+", module)]
-    for name in pending:  # grows as it goes
-        place = _PACKAGE / name.replace(".", "/")
-        for path in sorted(place.rglob("*.py")) if place.is_dir() else [place.with_suffix(".py")]:
-            source = path.read_bytes()
-            digest.update(source)
-            named = re.findall(rb"^\s*from blockscale\.(kernels\.\w+)", source, re.MULTILINE)
-            pending += sorted({found.decode() for found in named} - set(pending))
-    return digest.hexdigest()
 
 
 def _reset_after_fork() -> None:

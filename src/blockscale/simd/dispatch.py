@@ -9,10 +9,8 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
-from blockscale.simd.arithmetic import minimum
-from blockscale.simd.bridge import compiled, traced
-from blockscale.simd.memory import pointer
-from blockscale.simd.values import BOOL, I64, Operand, Ptr, Vec, building, call_llvm, coerce
+from blockscale.simd.vector import I64, Ptr, Vec, building, compiled, minimum, pointer, traced
+from blockscale.simd.vector.values import BOOL, Operand, call_llvm, coerce
 
 # Words of the board. The two counters have cache lines of their own.
 FUNCTION, ARGUMENTS, ITEMS, CHUNK, HELPERS = range(5)

@@ -22,7 +22,7 @@ _CHUNKS_PER_THREAD = 8  # enough to even out a thread that starts late
 _JOB = struct.Struct("4q")
 
 
-class Step(NamedTuple):
+class Launch(NamedTuple):
     """`kernel(start, stop, *arguments)` over 0..items, in chunks that are multiples of `grain`.
 
     A grain should be worth a few microseconds. The kernel's results must not depend on the chunks.
@@ -40,39 +40,35 @@ class Step(NamedTuple):
 def parallel(
     kernel: Kernel, items: int, *arguments: int | float, grain: int = 1, threads: int | None = None
 ) -> None:
-    """Run one step now."""
+    """Run one launch now."""
     threads = 1 if items <= grain else min(threads or default_threads(), -(-items // grain))
     if threads == 1:
         kernel.function(0, items, *arguments)
     else:
         packed = kernel.range_arguments.pack(*arguments)
-        job = _JOB.pack(kernel.range_address, _address(packed), items, _chunk(items, grain, threads))
-        _pool.run(job, threads - 1)
+        _pool.run(_job(kernel, items, packed, grain, threads), threads - 1)
 
 
 class Program:
-    """Steps that run one after another without returning to Python, as often as wanted."""
+    """Launches that run one after another without returning to Python, as often as wanted."""
 
-    def __init__(self, steps: Sequence[Step], threads: int) -> None:
-        self._kept = [(step.kernel, step.kernel.range_arguments.pack(*step.arguments)) for step in steps]
+    def __init__(self, launches: Sequence[Launch], threads: int) -> None:
+        self._kept = [
+            (kernel, items, kernel.range_arguments.pack(*arguments), grain)
+            for kernel, items, arguments, grain in launches
+        ]
         self._helpers = threads - 1
-        self._jobs = b"".join(
-            _JOB.pack(
-                kernel.range_address, _address(packed), step.items, _chunk(step.items, step.grain, threads)
-            )
-            for step, (kernel, packed) in zip(steps, self._kept, strict=True)
-        )
+        self._jobs = b"".join(_job(*launch, threads) for launch in self._kept)
 
     def __call__(self) -> None:
         _pool.run(self._jobs, self._helpers)
 
 
-def _chunk(items: int, grain: int, threads: int) -> int:
-    return max(1, items // (grain * threads * _CHUNKS_PER_THREAD)) * grain
-
-
-def _address(content: bytes) -> int:
-    return ctypes.c_void_p.from_buffer(ctypes.c_char_p(content)).value or 0
+def _job(kernel: Kernel, items: int, packed: bytes, grain: int, threads: int) -> bytes:
+    """It holds addresses, so the kernel and its packed arguments must outlive it."""
+    chunk = max(1, items // (grain * threads * _CHUNKS_PER_THREAD)) * grain
+    address = ctypes.c_void_p.from_buffer(ctypes.c_char_p(packed)).value or 0
+    return _JOB.pack(kernel.range_address, address, items, chunk)
 
 
 @functools.cache

@@ -35,6 +35,7 @@ class Steps(ABC):
 
 
 def steps_for(fmt: BlockFormat) -> Steps:
+    """`fmt` must be one of the builder's constants, or the cache would miss an edit to its steps."""
     return import_module(f"blockscale.kernels.codecs.{fmt.kernels}").FamilySteps(fmt)
 
 

@@ -9,7 +9,7 @@ from blockscale.simd.buffers import address_of, aligned_bytes
 from blockscale.simd.cache import load_kernel
 from blockscale.simd.isa import active_isa
 from blockscale.simd.loader import Kernel
-from blockscale.simd.pool import Step
+from blockscale.simd.pool import Launch
 
 _WEIGHTS_PER_GRAIN = 2**16
 _ACTIVATIONS_PER_GRAIN = 2**14
@@ -56,7 +56,7 @@ class PackedMatrix:
 
     def activation_step(
         self, x: np.ndarray, shape: TileShape, records: np.ndarray, order: np.ndarray | None = None
-    ) -> Step:
+    ) -> Launch:
         """Contiguous `x` into `records`. `order` lists the rows to take, in whole tiles."""
         kernel = self._kernel(
             "activations:activation_packer", x.dtype.name, isinstance(self.format, BlockFormat)
@@ -64,7 +64,7 @@ class PackedMatrix:
         tokens = -(-len(x) // shape.tokens) * shape.tokens if order is None else len(order)
         source = address_of(x), len(x), self.columns, address_of(order)
         arguments = *source, shape.tokens, *self.activation_form, address_of(records)
-        return Step(kernel, tokens, arguments, max(1, _ACTIVATIONS_PER_GRAIN // max(self.columns, 1)))
+        return Launch(kernel, tokens, arguments, max(1, _ACTIVATIONS_PER_GRAIN // max(self.columns, 1)))
 
     def product_step(
         self,
@@ -73,18 +73,18 @@ class PackedMatrix:
         bias: np.ndarray | None,
         out: np.ndarray,
         adds: bool = False,
-    ) -> Step:
+    ) -> Launch:
         """Contiguous `out` gets, or with `adds` gains, `x @ Wᵀ + bias`. The bias is float32."""
         kernel = self._kernel("product:product", self.format, shape, out.dtype.name, False)
         arguments = *self._weights, address_of(bias), address_of(records), address_of(out), len(out), adds
-        return Step(kernel, self.bands, arguments, self._grain(len(out)))
+        return Launch(kernel, self.bands, arguments, self._grain(len(out)))
 
     def experts_step(
         self, records: np.ndarray, shape: TileShape, groups: np.ndarray, out: np.ndarray
-    ) -> Step:
+    ) -> Launch:
         kernel = self._kernel("product:product", self.format, shape, out.dtype.name, True)
         arguments = *self._weights, 0, address_of(records), address_of(out), address_of(groups)
-        return Step(kernel, len(groups) * self.bands, arguments, self._grain(shape.tokens))
+        return Launch(kernel, len(groups) * self.bands, arguments, self._grain(shape.tokens))
 
     def multiply(
         self, x: np.ndarray, bias: np.ndarray | None, out: np.ndarray, threads: int | None = None

@@ -7,7 +7,7 @@ import numpy as np
 from blockscale.kernels.reduce.geometry import STRIP, geometry
 from blockscale.simd.buffers import address_of
 from blockscale.simd.cache import load_kernel
-from blockscale.simd.pool import Step
+from blockscale.simd.pool import Launch
 
 # Passes over each slice, and whether the result has the input's shape. operations.py has the formulas,
 # but importing it would import Numba.
@@ -33,7 +33,7 @@ def reduction_steps(
     parameter: float = 0.0,
     weight: np.ndarray | None = None,
     bias: np.ndarray | None = None,
-) -> tuple[list[Step], object]:
+) -> tuple[list[Launch], object]:
     """The steps, and memory that must outlive them.
 
     `out` is contiguous. So are `weight` and `bias`: float32, or float64 for a float64 result.
@@ -48,7 +48,7 @@ def reduction_steps(
         stages, partials = passes + 1, np.empty((items, 2, STRIP if plan.walk.across else kernel.isa.lanes))
     addresses = tuple(map(address_of, (x, out, weight, bias, partials, plan.record)))
     grain = max(1, _ELEMENTS_PER_GRAIN // max(plan.elements, 1))
-    return [Step(kernel, items, (*addresses, stage, parameter), grain) for stage in range(stages)], (
+    return [Launch(kernel, items, (*addresses, stage, parameter), grain) for stage in range(stages)], (
         plan,
         partials,
     )

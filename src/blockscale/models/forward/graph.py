@@ -13,7 +13,7 @@ import numpy as np
 from blockscale.errors import BlockscaleError
 from blockscale.models.forward.weights import Weights
 from blockscale.simd.buffers import aligned_bytes
-from blockscale.simd.pool import Program, Step
+from blockscale.simd.pool import Launch, Program
 
 # (weight name, its input [tokens, columns], and for experts: which one). The input is valid during the call.
 Watcher = Callable[[str, np.ndarray, int | None], None]
@@ -51,7 +51,7 @@ class Graph:
         self.places = np.zeros((tokens, 2), np.int64)  # each token's sequence and position
         self.shared: dict[Hashable, Any] = {}  # made once for the whole graph
         self.scoped: dict[Hashable, Any] = {}  # valid until the scope ends
-        self._actions: list[Step | Callable[[], object] | None] = []
+        self._actions: list[Launch | Callable[[], object] | None] = []
         self._first: list[Callable[[], object]] = []
         self._compiled: list[Callable[[], object]] | None = None
         self._kept: list[object] = []
@@ -77,7 +77,7 @@ class Graph:
         if self.tokens > _TOKENS_WITHOUT_PAUSE:
             self._actions.append(None)
 
-    def add(self, *actions: Step | Callable[[], object], keeping: object = None) -> None:
+    def add(self, *actions: Launch | Callable[[], object], keeping: object = None) -> None:
         """Steps hold only addresses, so `keeping` names the memory that is not one of our buffers."""
         self._actions += actions
         self._kept.append(keeping)
@@ -89,7 +89,7 @@ class Graph:
         if self._compiled is None:
             self._compiled = list(self._first)
             for are_steps, actions in itertools.groupby(
-                self._actions, lambda action: isinstance(action, Step)
+                self._actions, lambda action: isinstance(action, Launch)
             ):
                 listed: list[Any] = [action for action in actions if action is not None]
                 self._compiled += [Program(listed, self.weights.threads)] if are_steps else listed

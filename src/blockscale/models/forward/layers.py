@@ -11,17 +11,17 @@ from blockscale.models.forward.graph import Graph
 from blockscale.simd.buffers import address_of
 from blockscale.simd.cache import load_kernel
 from blockscale.simd.isa import active_isa
-from blockscale.simd.pool import Step
+from blockscale.simd.pool import Launch
 
 VALUES_PER_GRAIN = 2**13
 
 
 def layer_step(
     builder: str, constants: tuple, items: int, *arguments: np.ndarray | float, grain: int = 1
-) -> Step:
+) -> Launch:
     """A kernel of kernels.layers. Arrays stand for their addresses."""
     values = tuple(address_of(value) if isinstance(value, np.ndarray) else value for value in arguments)
-    return Step(load_kernel(f"kernels.layers.{builder}", *constants), items, values, max(grain, 1))
+    return Launch(load_kernel(f"kernels.layers.{builder}", *constants), items, values, max(grain, 1))
 
 
 def _activations(

@@ -1,6 +1,6 @@
 """All of the vector layer that a kernel imports. See bridge.py for the two kinds of kernel code."""
 
-from blockscale.simd.arithmetic import (
+from blockscale.simd.vector.arithmetic import (
     INFINITY,
     ROUNDER,
     any_lane,
@@ -18,10 +18,11 @@ from blockscale.simd.arithmetic import (
     sqrt,
     where,
 )
-from blockscale.simd.bridge import compiled, traced, unroll_loops
-from blockscale.simd.elementary import exp_of_negative, log, rough_exp_of_negative
-from blockscale.simd.halves import narrow, round_to, widen
-from blockscale.simd.memory import (
+from blockscale.simd.vector.bridge import compiled, traced, unroll_loops
+from blockscale.simd.vector.elementary import exp_of_negative, log, rough_exp_of_negative
+from blockscale.simd.vector.halves import narrow, round_to, widen
+from blockscale.simd.vector.memory import (
+    Ptr,
     address,
     fence,
     gather,
@@ -36,8 +37,8 @@ from blockscale.simd.memory import (
     store_past_cache,
     vectors,
 )
-from blockscale.simd.products import dot_bf16_pairs, dot_bytes, narrow_to_bf16_pair
-from blockscale.simd.shuffles import (
+from blockscale.simd.vector.products import dot_bf16_pairs, dot_bytes, narrow_to_bf16_pair
+from blockscale.simd.vector.shuffles import (
     concatenate,
     fold,
     lane,
@@ -48,7 +49,7 @@ from blockscale.simd.shuffles import (
     sum_lanes,
     transpose,
 )
-from blockscale.simd.values import (
+from blockscale.simd.vector.values import (
     BF16,
     ELEMENTS,
     F16,
@@ -62,7 +63,6 @@ from blockscale.simd.values import (
     U16,
     U32,
     Element,
-    Ptr,
     Vec,
     building,
     constant,

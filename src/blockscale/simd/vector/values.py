@@ -1,4 +1,4 @@
-"""Vectors and pointers while a kernel is being built: each operation on them emits LLVM IR."""
+"""Vectors while a kernel is being built: each operation on them emits LLVM IR."""
 
 from __future__ import annotations
 
@@ -64,17 +64,21 @@ def call_llvm(name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
     return building.builder.call(function, arguments)
 
 
-class Vec:
-    """`lanes` numbers of one type, or a run-time scalar if `lanes` is 0.
-
-    A scalar or a Python number beside a vector takes the vector's type. Float operations are rounded
-    one by one and never reordered. Comparisons give masks, which combine with &, | and ~.
-    """
+class Value:
+    """What kernel code computes with: a Vec, or memory.py's Ptr."""
 
     def __init__(self, element: Element, lanes: int, value: ir.Value) -> None:
         self.element = element
         self.lanes = lanes
         self.value = value
+
+
+class Vec(Value):
+    """`lanes` numbers of one type, or a run-time scalar if `lanes` is 0.
+
+    A scalar or a Python number beside a vector takes the vector's type. Float operations are rounded
+    one by one and never reordered. Comparisons give masks, which combine with &, | and ~.
+    """
 
     @property
     def suffix(self) -> str:
@@ -86,7 +90,7 @@ class Vec:
         return Vec(self.element, self.lanes, value)
 
     def _arithmetic(self, other: Operand, instructions: str, reflected: bool = False) -> Vec:
-        if isinstance(other, Ptr):
+        if isinstance(other, Value) and not isinstance(other, Vec):
             return NotImplemented
         left, right = alike(other, self) if reflected else alike(self, other)
         instruction = instructions.split()["fiu".index(left.element.kind)]
@@ -231,26 +235,3 @@ def alike(*operands: Operand) -> list[Vec]:
     typed = [operand for operand in operands if isinstance(operand, Vec)] or [constant(0, I64, 0)]
     model = max(typed, key=lambda v: (v.lanes > 0, v.lanes == 0 and v.element.is_float))
     return [coerce(operand, model.element, model.lanes) for operand in operands]
-
-
-class Ptr:
-    """The address of scalars, or of vectors if `lanes` is not 0. Indexing and + count in those."""
-
-    def __init__(self, element: Element, lanes: int, value: ir.Value) -> None:
-        self.element = element
-        self.lanes = lanes
-        self.value = value  # always to bytes
-
-    def __add__(self, count: Vec | int) -> Ptr:
-        offset = coerce(count, I64, 0) * (self.element.bits // 8 * max(self.lanes, 1))
-        return Ptr(self.element, self.lanes, building.builder.gep(self.value, [offset.value]))
-
-    def __getitem__(self, index: Vec | int) -> Any:
-        from blockscale.simd.memory import read
-
-        return read(self + index, self.lanes)
-
-    def __setitem__(self, index: Vec | int, value: Operand) -> None:
-        from blockscale.simd.memory import write
-
-        write(self + index, value, self.lanes)

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from blockscale.simd.arithmetic import maximum, where
-from blockscale.simd.bridge import traced
-from blockscale.simd.values import I32, U8, Vec, building, call_llvm, constant
+from blockscale.simd.vector.arithmetic import maximum, where
+from blockscale.simd.vector.bridge import traced
+from blockscale.simd.vector.values import I32, U8, Vec, building, call_llvm, constant
 
 
 def shuffle(a: Vec, b: Vec, order: Iterable[int]) -> Vec:

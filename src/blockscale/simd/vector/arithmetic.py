@@ -2,8 +2,8 @@
 
 from llvmlite import ir
 
-from blockscale.simd.bridge import traced
-from blockscale.simd.values import (
+from blockscale.simd.vector.bridge import traced
+from blockscale.simd.vector.values import (
     F32,
     I32,
     Element,

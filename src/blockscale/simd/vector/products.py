@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from blockscale.simd.arithmetic import bitcast, splat
-from blockscale.simd.values import I8, I16, I32, U8, U16, Vec, building, call_llvm, llvm_type
+from blockscale.simd.vector.arithmetic import bitcast, splat
+from blockscale.simd.vector.values import I8, I16, I32, U8, U16, Vec, building, call_llvm, llvm_type
 
 _MULTIPLY_BYTES = {"avx2": "llvm.x86.avx2.pmadd.ub.sw", "avx512": "llvm.x86.avx512.pmaddubs.w.512"}
 _MULTIPLY_WORDS = {"avx2": "llvm.x86.avx2.pmadd.wd", "avx512": "llvm.x86.avx512.pmaddw.d.512"}

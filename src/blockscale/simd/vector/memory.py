@@ -1,11 +1,13 @@
-"""Loads, stores and scratch space. Nothing needs to be aligned; fp16 and bf16 are float32 once loaded."""
+"""Pointers, loads, stores and scratch space. Nothing need be aligned; fp16 and bf16 load as float32."""
+
+from typing import Any
 
 from llvmlite import ir
 
-from blockscale.simd.arithmetic import lane_numbers, minimum, native_lanes
-from blockscale.simd.bridge import traced
-from blockscale.simd.halves import narrow, widen
-from blockscale.simd.values import (
+from blockscale.simd.vector.arithmetic import lane_numbers, minimum, native_lanes
+from blockscale.simd.vector.bridge import traced
+from blockscale.simd.vector.halves import narrow, widen
+from blockscale.simd.vector.values import (
     BF16,
     F16,
     F32,
@@ -15,7 +17,7 @@ from blockscale.simd.values import (
     U16,
     Element,
     Operand,
-    Ptr,
+    Value,
     Vec,
     building,
     call_llvm,
@@ -26,6 +28,23 @@ from blockscale.simd.values import (
 )
 
 _BYTES = ir.IntType(8).as_pointer()
+
+
+class Ptr(Value):
+    """The address of scalars, or of vectors if `lanes` is not 0. Indexing and + count in those.
+
+    Its `value` always points to bytes.
+    """
+
+    def __add__(self, count: Vec | int) -> "Ptr":
+        offset = coerce(count, I64, 0) * (self.element.bits // 8 * max(self.lanes, 1))
+        return Ptr(self.element, self.lanes, building.builder.gep(self.value, [offset.value]))
+
+    def __getitem__(self, index: Vec | int) -> Any:
+        return read(self + index, self.lanes)
+
+    def __setitem__(self, index: Vec | int, value: Operand) -> None:
+        write(self + index, value, self.lanes)
 
 
 def _typed(p: Ptr, lanes: int) -> ir.Value:

@@ -20,17 +20,25 @@ from numba.core.typing.templates import AbstractTemplate, infer_global, signatur
 from numba.extending import models, register_model, typeof_impl
 
 from blockscale.simd.isa import Isa
-from blockscale.simd.values import BOOL, F32, F64, I64, Element, Ptr, Vec, building, cast, coerce, llvm_type
+from blockscale.simd.vector.values import (
+    BOOL,
+    F32,
+    F64,
+    I64,
+    Element,
+    Value,
+    Vec,
+    building,
+    cast,
+    coerce,
+    llvm_type,
+)
 
 
-class VecType(types.Type):
-    def __init__(self, element: Element, lanes: int) -> None:
-        self.element, self.lanes = element, lanes
-        super().__init__(f"{type(self).__name__}({element.kind}{element.bits}x{lanes})")
-
-
-class PtrType(VecType):
-    pass
+class ValueType(types.Type):
+    def __init__(self, kind: type[Value], element: Element, lanes: int) -> None:
+        self.kind, self.element, self.lanes = kind, element, lanes
+        super().__init__(f"{kind.__name__}({element.kind}{element.bits}x{lanes})")
 
 
 class StaticType(types.Dummy):
@@ -41,13 +49,13 @@ class StaticType(types.Dummy):
         super().__init__(f"Static({value!r})")
 
 
-@register_model(VecType)
-class _VecModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, type_: VecType) -> None:
-        super().__init__(manager, type_, llvm_type(type_.element, type_.lanes))
+@register_model(ValueType)
+class _ValueModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, type_: ValueType) -> None:
+        held = llvm_type(type_.element, type_.lanes) if type_.kind is Vec else cgutils.voidptr_t
+        super().__init__(manager, type_, held)
 
 
-register_model(PtrType)(models.OpaqueModel)
 register_model(StaticType)(models.OpaqueModel)
 typeof_impl.register(Element)(lambda value, _: StaticType(value))
 lower_constant(StaticType)(lambda context, *_: context.get_dummy_value())
@@ -56,8 +64,8 @@ _SCALARS = {BOOL: types.boolean, F32: types.float32, F64: types.float64, I64: ty
 
 
 def _from_numba(type_: types.Type, value: ir.Value) -> Any:
-    if isinstance(type_, VecType):
-        return (Ptr if isinstance(type_, PtrType) else Vec)(type_.element, type_.lanes, value)
+    if isinstance(type_, ValueType):
+        return type_.kind(type_.element, type_.lanes, value)
     if isinstance(type_, StaticType):
         return type_.value
     if isinstance(type_, types.Literal):
@@ -81,8 +89,8 @@ def _to_numba(result: Any) -> tuple[types.Type, ir.Value]:
         return type_, context.make_tuple(building.builder, type_, values)
     if isinstance(result, int):
         result = coerce(result, BOOL if isinstance(result, bool) else I64, 0)
-    if isinstance(result, Ptr) or result.lanes:
-        return (PtrType if isinstance(result, Ptr) else VecType)(result.element, result.lanes), result.value
+    if not isinstance(result, Vec) or result.lanes:
+        return ValueType(type(result), result.element, result.lanes), result.value
     if result.element not in _SCALARS:  # Numba's narrow integers promote in surprising ways
         result = cast(result, I64)
     return _SCALARS[result.element], result.value
@@ -124,7 +132,7 @@ def _register(
 
 def _register_traced(key: Callable[..., Any], function: Callable[..., Any], only_ours: bool = False) -> None:
     def resolve(arguments: tuple[types.Type, ...]) -> types.Type | None:
-        if only_ours and not any(isinstance(argument, VecType) for argument in arguments):
+        if only_ours and not any(isinstance(argument, ValueType) for argument in arguments):
             return None
         return _result_type(function, building.isa, arguments)
 

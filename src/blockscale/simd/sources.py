@@ -1,0 +1,43 @@
+"""The source files that a kernel is built from, found without importing them."""
+
+import functools
+import hashlib
+import re
+from contextlib import suppress
+from importlib.util import resolve_name
+from pathlib import Path
+
+_ROOT = Path(__file__).parents[2]
+# `ast` would take longer than all the rest of a warm start. A false match, as in a comment, does no harm.
+_IMPORT = re.compile(r"(?:from *([\w.]+) *)?import\b *(\((?:#.*|[^)])*\)|[^;\n]*)")
+
+
+def source_digest(*modules: str) -> str:
+    """A hash of these modules and of all that they import from this package, directly or not."""
+    reached = list(modules)
+    for module in reached:  # grows as it goes
+        reached += [name for name in _read(module)[1] if name not in reached]
+    return hashlib.sha256(b"".join(_read(module)[0] for module in sorted(reached))).hexdigest()
+
+
+@functools.cache
+def _read(module: str) -> tuple[bytes, set[str]]:
+    """Its hash, and the modules that it imports."""
+    place, parent = module.replace(".", "/"), module.rpartition(".")[0]
+    source = (_ROOT / (f"{place}/__init__.py" if _members(module) else f"{place}.py")).read_bytes()
+    names = [parent]
+    for origin, listed in _IMPORT.findall(source.decode().replace("\\\n", " ")):
+        with suppress(ImportError):  # too many dots
+            prefix = resolve_name(origin, module if _members(module) else parent)
+            names += [prefix, *(f"{prefix}.{name}".lstrip(".") for name in re.findall(r"[\w.]+", listed))]
+    ours = (name for name in names if name.startswith("blockscale."))
+    modules = {name for name in ours if name in _members(name.rpartition(".")[0])}
+    return hashlib.sha256(source).digest(), modules
+
+
+@functools.cache
+def _members(package: str) -> set[str]:
+    """Nothing, if it is no package."""
+    folder = _ROOT / package.replace(".", "/")
+    paths = folder.iterdir() if (folder / "__init__.py").exists() else ()
+    return {f"{package}.{path.name.removesuffix('.py')}" for path in paths}
