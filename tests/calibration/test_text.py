@@ -2,6 +2,7 @@ import itertools
 import json
 import tracemalloc
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -46,7 +47,7 @@ def spelled(chunk):
 
 def documents(path, warn=pytest.fail):
     found = []
-    for content, starts_document in read_passages(path, warn):
+    for content, starts_document in read_passages(path, SimpleNamespace(warned=warn)):
         found.append(content if starts_document else found.pop() + content)
     return found
 
@@ -101,6 +102,18 @@ def test_comments_and_fences_are_passed_over(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{"text": "a\\tb", "score": NaN}\n{"text": "c", "score": -Infinity}',
+        '[{"text": "a\tb"}, {"text": "c"},]',
+        '{"text": "a\\tb"},\n\ufeff{"text": "c"},',
+    ],
+)
+def test_json_that_a_strict_parser_refuses(content, tmp_path):
+    assert documents(saved(tmp_path, content)) == ["a\tb", "c"]
+
+
 def test_records_without_text_are_counted(tmp_path):
     warnings = []
     assert documents(saved(tmp_path, '{"text": "a"}\n{"id": 2}\n{"text": null}'), warnings.append) == ["a"]
@@ -136,7 +149,7 @@ VALUES = st.recursive(
 def test_any_json_gives_text_or_a_refusal(tmp_path_factory, records, cut):
     path = saved(tmp_path_factory.getbasetemp(), "\n".join(map(json.dumps, records))[:cut])
     try:
-        assert all(passage.characters for passage in read_passages(path, lambda _: None))
+        assert all(passage.characters for passage in read_passages(path, Observer()))
     except BlockscaleError as error:
         assert str(path) in str(error)
 

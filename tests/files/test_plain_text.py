@@ -6,23 +6,55 @@ from blockscale import BlockscaleError
 from blockscale.files.plain_text import text_blocks
 
 TEXT = "Größere Mühlen € mahlen\n\n" * 9000
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(data):
+        (tmp_path / "text").write_bytes(data)
+        return "".join(text_blocks(tmp_path / "text"))
+
+    return read
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
-def test_every_way_of_saving_gives_the_text_less_its_last_newline(tmp_path, encoding, newline):
-    (tmp_path / "text").write_text(TEXT, encoding, newline=newline)
-    warnings = []
-    assert "".join(text_blocks(tmp_path / "text", warnings.append)) == TEXT[:-1]
-    assert len(warnings) == (encoding == "cp1252")
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_every_way_of_saving_gives_the_text_less_its_last_newline(read, encoding, newline):
+    assert read(TEXT.replace("\n", newline).encode(encoding)) == TEXT[:-1]
 
 
 @pytest.mark.parametrize(
-    "data", [gzip.compress(TEXT.encode(), mtime=0), TEXT.encode("utf-16")[:-1]], ids=["gz", "cut"]
+    "text", ["", "a", "Hi", "é", "ääliö", "a[i]^=~b;", "\x1b[31mERR\x1b[0m", "charset=cp1251 à"]
 )
-def test_other_files_are_refused(tmp_path, data):
-    (tmp_path / "text").write_bytes(data)
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_a_short_text(read, encoding, text):
+    assert read(text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize("lead", range(4))
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
+def test_a_character_across_the_end_of_a_block(read, encoding, lead):
+    text = "a" * lead + "今😀" * 30_000
+    assert read(text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize("before", ["", "Größe", "plain " * 20_000, TEXT], ids=len)
+def test_a_stray_byte_spoils_nothing_around_it(read, before):
+    assert read(before.encode() + b"\x92s " + "Mühle".encode()) == before + "\u2019s Mühle"
+
+
+OTHER_FILES = {
+    "gz": gzip.compress(TEXT.encode(), mtime=0),
+    "cut": TEXT.encode("utf-16")[:-1],
+    "zero": b"One zero byte does not make this line\0 UTF-16.",
+    "cp1251": "Привет, как твои дела?".encode("cp1251"),
+    "gbk": "今天天气很好。我们一起去公园散步吧。".encode("gbk"),
+    "cp932": "今日は天気がいいので、公園へ散歩に行きましょう。".encode("cp932"),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_FILES)
+def test_other_files_are_refused(read, name):
     with pytest.raises(BlockscaleError, match="text is not plain text"):
-        list(text_blocks(tmp_path / "text", print))
+        read(OTHER_FILES[name])

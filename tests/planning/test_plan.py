@@ -1,5 +1,7 @@
 """Which type each tensor gets, and what is said before work starts."""
 
+import os
+
 import gguf
 import numpy as np
 import pytest
@@ -68,6 +70,14 @@ def test_a_tensor_type_file_as_editors_save_it(tmp_path, encoding):
         "F16",
         "Q4_0",
     ]
+
+
+def test_a_tensor_type_file_may_be_a_pipe():
+    reader, writer = os.pipe()
+    os.write(writer, b"attn_q=Q8_0")
+    os.close(writer)
+    assert planned(DENSE, tensor_type_file=f"/dev/fd/{reader}")["blk.2.attn_q.weight"] == "Q8_0"
+    os.close(reader)
 
 
 @pytest.mark.parametrize("pure", [False, True])

@@ -25,7 +25,7 @@ def read_chunks(
     needed = (skip + 2) * size
     wanted = None if count is None else max(needed, (skip + count) * size)
     ids = array("i", tokenizer.prefix)
-    for part in tokenizer.encode_blocks(text_blocks(path, warn), special=special):
+    for part in tokenizer.encode_blocks(text_blocks(path), special=special):
         ids.extend(part)
         if wanted and len(ids) >= wanted:
             break

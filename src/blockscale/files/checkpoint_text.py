@@ -1,22 +1,14 @@
-"""A checkpoint's JSON and text files, however an editor saved them."""
+"""A checkpoint's JSON and text files, whose encoding is never guessed."""
 
-import codecs
 import json
 from pathlib import Path
 from typing import Any
 
 from blockscale.errors import BlockscaleError
-from blockscale.files.gguf.foreign import SNIFF_BYTES, foreign_kind
+from blockscale.files.gguf.foreign import SNIFF_BYTES, refuse_placeholder
 
 # The largest tokenizer.json files are a sixth of this.
 MAX_TEXT_BYTES = 200_000_000
-
-
-def refuse_placeholder(path: Path, head: bytes) -> None:
-    """Recognise what a failed download leaves under a file's name."""
-    match foreign_kind(head):
-        case ("a git-lfs pointer" | "a web page" as kind, remedy):
-            raise BlockscaleError(f"{path} is {kind}, not the file itself; {remedy}")
 
 
 def read_bytes(path: Path) -> bytes:
@@ -32,19 +24,16 @@ def read_bytes(path: Path) -> bytes:
 
 def read_text(path: Path) -> str:
     """With any byte-order mark removed, and every line ending a line feed."""
-    data = read_bytes(path)
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        return read_bytes(path).decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         raise BlockscaleError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    text = read_text(path)
+    data = read_bytes(path)
     try:
-        content = json.loads(text)
+        content = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise BlockscaleError(f"{path} is not valid JSON ({error}); mend it or download it again") from error
     if not isinstance(content, dict):

@@ -1,54 +1,52 @@
 """Text files as people save them, read in blocks."""
 
-import codecs
 import io
+import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.gguf.cursor import open_input
 
 _BLOCK = 2**16
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+# A guess from a file's start cannot foresee a later byte, and makes all of a UTF-8 text Windows-1252 for
+# the sake of an early one. So that encoding is not guessed: it is how each byte that is not UTF-8 is read.
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
 _WINDOWS_1252 = {0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(0x80, 0x100)}
 
 
-def text_blocks(path: Path, warn: Callable[[str], None]) -> Iterator[str]:
+def text_blocks(path: Path) -> Iterator[str]:
     """With no byte order mark, "\\n" for every line ending, and no line ending at the very end."""
-    not_text = BlockscaleError(f"{path} is not plain text; unpack it, or save it as UTF-8")
     with open_input(path) as file:
-        encoding = _encoding(file.read(_BLOCK))
-        file.seek(0)
-        errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
-        held, warned = "", False
-        with io.TextIOWrapper(file, encoding, errors) as reader:
-            try:
-                while block := reader.read(_BLOCK):
-                    if "\0" in block:
-                        raise not_text
-                    if _STRAY_BYTE.search(block):
-                        if not warned:
-                            warn(f"{path} is not all UTF-8; the other bytes are read as Windows-1252")
-                        block, warned = block.translate(_WINDOWS_1252), True
-                    yield held + block.removesuffix("\n")
-                    held = "\n" if block.endswith("\n") else ""
-            except UnicodeError:
-                raise not_text from None
+        yield from decoded_blocks(path, file)
+
+
+def decoded_blocks(path: Path, file: BinaryIO) -> Iterator[str]:
+    """The same, of a file that is open."""
+    not_text = BlockscaleError(f"{path} is not plain text; unpack it, or save it as UTF-8")
+    encoding, held = _encoding(file.read(_BLOCK)), ""
+    file.seek(0)
+    with io.TextIOWrapper(file, encoding, "surrogateescape" if encoding == "utf_8_sig" else None) as reader:
+        try:
+            while block := reader.read(_BLOCK):
+                strays = len(_STRAY_BYTE.findall(block))
+                if "\0" in block or strays > 4 + len(block) // 3:  # as in Cyrillic and Asian code pages
+                    raise not_text
+                yield held + (block.translate(_WINDOWS_1252) if strays else block).removesuffix("\n")
+                held = "\n" if block.endswith("\n") else ""
+        except UnicodeError:
+            raise not_text from None
 
 
 def _encoding(start: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    # UTF-16 without a mark shows in the zero half of its ASCII characters.
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > max(len(start) // 20, 10 * min(even, odd)):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8-sig"
+    from charset_normalizer import from_bytes  # slow to import
+
+    # Left to choose, it takes many a short text for UTF-16, or swaps its bytes. So UTF-16 without a mark
+    # is on offer only where the zero halves of ASCII characters show it.
+    zeros = start[::2].count(0) - start[1::2].count(0)
+    unmarked = [] if abs(zeros) <= len(start) // 20 else ["utf_16_be" if zeros > 0 else "utf_16_le"]
+    whole = re.sub(rb"[\xd8-\xdf]", b" ", start)  # it rejects a sample that ends in half a surrogate pair
+    found = from_bytes(whole, cp_isolation=["utf_16", "utf_32", *unmarked], threshold=math.inf).best()
+    return found.encoding if found else "utf_8_sig"

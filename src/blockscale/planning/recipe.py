@@ -1,5 +1,6 @@
 """What the user asked for, checked before any model is opened."""
 
+import io
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from decimal import Decimal
 from pathlib import Path
 
 from blockscale.errors import BlockscaleError
+from blockscale.files.plain_text import decoded_blocks
 from blockscale.formats import Format, format_named
 from blockscale.planning.presets import Preset
 
@@ -72,17 +74,15 @@ def parse_overrides(items: str | Iterable[str] | Mapping[str, str]) -> tuple[Ove
 def read_overrides(path: str | Path) -> tuple[Override, ...]:
     """A `--tensor-type-file`: REGEX=TYPE items between white space."""
     try:
-        with Path(path).open("rb") as file:
+        with Path(path).open("rb") as file:  # it may be a pipe
             data = file.read(_LARGEST_OVERRIDE_FILE + 1)
-        if len(data) > _LARGEST_OVERRIDE_FILE:
-            raise BlockscaleError("it is over 16 MiB, too large for a list of REGEX=TYPE items")
-        # Windows PowerShell redirects output as UTF-16.
-        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        return parse_overrides(data.decode(encoding).split())
     except OSError as error:
         raise BlockscaleError(f"cannot read the tensor type file {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise BlockscaleError(f"{path} is not text; a tensor type file lists REGEX=TYPE items") from None
+    if len(data) > _LARGEST_OVERRIDE_FILE:
+        raise BlockscaleError(f"{path}: it is over 16 MiB, too large for a list of REGEX=TYPE items")
+    text = "".join(decoded_blocks(Path(path), io.BytesIO(data)))
+    try:
+        return parse_overrides(text.split())
     except BlockscaleError as error:
         raise BlockscaleError(f"{path}: {error}") from None
 

@@ -183,6 +183,10 @@ def test_files_saved_on_windows_in_a_folder_with_accents(llama, encoding):
     copy = shutil.copytree(llama, llama.parent / "mon modèle [1]")
     for path in [*copy.glob("*.json"), copy / "chat_template.jinja"]:
         path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
+    if encoding == "utf-16":  # JSON tells its own encoding, but a template's is not guessed
+        with pytest.raises(BlockscaleError, match=r"chat_template.jinja is not UTF-8 .* save it as UTF-8"):
+            convert_checkpoint(copy)
+        shutil.copy(llama / "chat_template.jinja", copy)
     assert convert_checkpoint(copy, name="tiny").metadata == convert_checkpoint(llama).metadata
     assert convert_checkpoint(copy).name == "mon modèle [1]"
 

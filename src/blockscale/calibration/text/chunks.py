@@ -64,10 +64,12 @@ def _read_chunks(
     model: Model, path: Path, count: int, length: int, warn: Callable[[str], None]
 ) -> np.ndarray:
     """At most `count`, at even distances through the file. Only those parts are tokenized."""
-    total = sum(passage.characters for passage in read_passages(path, warn))
+    observer = Observer()
+    vars(observer)["warned"] = warn
+    total = sum(passage.characters for passage in read_passages(path, observer))
     encoder, ids = _Encoder(model, warn), array("i")
     passed = 0
-    for passage in read_passages(path, lambda _: None):
+    for passage in read_passages(path, Observer()):
         passed += passage.characters
         due = -(-passed * count // total) * length
         if len(ids) < due:

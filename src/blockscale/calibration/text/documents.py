@@ -3,12 +3,13 @@
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.plain_text import text_blocks
+from blockscale.progress import Observer
 
 Conversation = list[dict[str, str]]
 
@@ -43,8 +44,8 @@ class Passage(NamedTuple):
         return len(content) if isinstance(content, str) else sum(len(turn["content"]) for turn in content)
 
 
-def read_passages(path: Path, warn: Callable[[str], None]) -> Iterator[Passage]:
-    blocks = text_blocks(path, warn)
+def read_passages(path: Path, observer: Observer) -> Iterator[Passage]:
+    blocks = text_blocks(path)
     first = next(blocks, "")
     whole = itertools.chain([first], blocks)
     named_json = path.suffix.lower() in _JSON_SUFFIXES and first.lstrip().startswith(
@@ -62,7 +63,7 @@ def read_passages(path: Path, warn: Callable[[str], None]) -> Iterator[Passage]:
     if skipped and not found:
         raise BlockscaleError(f'{path} has no record with text; give each a "text" or a "messages" field')
     if skipped:
-        warn(f'{path}: records with no "text" or "messages" were left out: {skipped:,}')
+        observer.warned(f'{path}: records with no "text" or "messages" were left out: {skipped:,}')
 
 
 def _cut(blocks: Iterable[str]) -> Iterator[Passage]:
@@ -81,7 +82,10 @@ def _cut(blocks: Iterable[str]) -> Iterator[Passage]:
 
 
 def _records(blocks: Iterator[str], path: Path) -> Iterator[Any]:
-    """The values of JSON Lines, or the items of arrays, however they are indented. None ends an array."""
+    """The values of JSON Lines, or the items of arrays, however they are indented. None ends an array.
+
+    ijson cannot do this: it refuses the NaN that Python writes, raw tabs, spare commas and code fences.
+    """
     decoder, text, place, lines = json.JSONDecoder(strict=False), "", 0, 1
     while True:
         place = between.end() if (between := _BETWEEN_RECORDS.match(text, place)) else place

@@ -6,7 +6,6 @@ from typing import Any
 import click
 
 from blockscale.cli.runtime_options import PATH, generation_options
-from blockscale.cli.text import warn
 
 
 @click.command()
@@ -25,6 +24,6 @@ def command(source: str, prompt: str | None, file: Path | None, parse_special: b
 
     if (prompt is None) == (file is None):
         raise click.UsageError("give the prompt with either -p TEXT or -f FILE")
-    text = "".join(text_blocks(file, warn)) if file else prompt or ""
+    text = "".join(text_blocks(file)) if file else prompt or ""
     model, options = load_model(source, **options)
     show(model.generate(text, special=parse_special, **options), model.context)

@@ -8,15 +8,28 @@ SNIFF_BYTES = 512
 _PICKLE = "pickles can run code and are never opened, so use the model's safetensors or GGUF files"
 
 
-def foreign_kind(start: bytes) -> tuple[str, str] | None:
-    """What a file with these first bytes is, and the remedy."""
+def _placeholder(start: bytes) -> tuple[str, str] | None:
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    if not start:
-        return "empty", "download it again"
     if text.startswith(b"version https://git-lfs"):
         return "a git-lfs pointer", "fetch the real file with `git lfs pull`"
     if text.startswith((b"<!doctype", b"<html", b"<head", b"<?xml")):
         return "a web page", "download it again from the file's direct link, signed in if it is gated"
+    return None
+
+
+def refuse_placeholder(path: Path, start: bytes) -> None:
+    """Recognise what a failed download leaves under any file's name."""
+    if found := _placeholder(start):
+        kind, remedy = found
+        raise BlockscaleError(f"{path} is {kind}, not the file itself; {remedy}")
+
+
+def foreign_kind(start: bytes) -> tuple[str, str] | None:
+    """What a file with these first bytes is, and the remedy."""
+    if not start:
+        return "empty", "download it again"
+    if found := _placeholder(start):
+        return found
     if start[8:10] in (b'{"', b"{ ", b"{\n") and start[4:8] == bytes(4):
         return "a safetensors file", "give the folder that holds it and its config.json"
     if start.startswith(b"PK\x03\x04"):

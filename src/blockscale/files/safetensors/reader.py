@@ -13,8 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from blockscale.errors import BlockscaleError
-from blockscale.files.checkpoint_text import refuse_placeholder
-from blockscale.files.gguf.foreign import SNIFF_BYTES
+from blockscale.files.gguf.foreign import SNIFF_BYTES, refuse_placeholder
 from blockscale.files.lazy_array import LazyArray
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
