@@ -22,14 +22,13 @@ from blockscale.kernels.mx.quantize import quantizer
 from blockscale.kernels.mx.scales import scale_mover
 from blockscale.kernels.mx.transpose import transposer
 from blockscale.simd.compiler import Builder, optimized_module
-from blockscale.simd.isa import Isa, host_isas, isas_with, target_machine
+from blockscale.simd.isa import AVX512, Isa, host_isas, isas_with, target_machine
 from blockscale.simd.loader import ENTRY, RANGE_ENTRY
 
 HEADER = "blockscale.h"
 LIBRARY = "libblockscale.dylib" if sys.platform == "darwin" else "libblockscale.so"
 
 _SOURCES = Path(__file__).parent
-_X86_FEATURES = {"avx2", "fma", "f16c", "bmi", "bmi2", "avx512f", "avx512bw", "avx512dq", "avx512vl"}
 _MXFP8, _ROCMFP4 = (MXFP8_E4M3, MXFP8_E5M2), (Q4_0_ROCMFP4, Q4_0_ROCMFP4_FAST)
 # A builder's name is also its C type and its field of `path`, which holds these variants in this order.
 _VARIANTS: dict[Callable[..., Any], list[tuple[Any, ...]]] = {
@@ -84,9 +83,7 @@ def _c_compiler() -> list[str]:
 def _library_isas() -> list[Isa]:
     """Each with only the features that it requires, so that the library runs on other CPUs than this one."""
     portable = host_isas()["portable"]
-    features = (
-        {"neon"} if portable.is_arm else _X86_FEATURES if portable.triple.startswith("x86_64") else set()
-    )
+    features = {"neon"} if portable.is_arm else set(AVX512) if portable.triple.startswith("x86_64") else set()
     return list(isas_with(portable.triple, features).values())
 
 
@@ -132,19 +129,8 @@ def _link(compiler: list[str], scratch: Path) -> None:
     else:
         options = [f"-Wl,-soname,{LIBRARY},--no-undefined,-z,noexecstack"]
     inputs = [_SOURCES / "blockscale.c", *sorted(scratch.glob("*.o"))]
-    command = [
-        *compiler,
-        "-O2",
-        "-fPIC",
-        "-shared",
-        "-I",
-        scratch,
-        *inputs,
-        *options,
-        "-lm",
-        "-o",
-        scratch / LIBRARY,
-    ]
+    flags = ["-O2", "-fPIC", "-shared", "-I", scratch]
+    command = [*compiler, *flags, *inputs, *options, "-lm", "-o", scratch / LIBRARY]
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise BlockscaleError(

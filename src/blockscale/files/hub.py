@@ -148,10 +148,8 @@ class _Snapshot:
         wanted = (
             name for name in names if not try_to_load_from_cache(self.repo, name, revision=self.revision)
         )
-        needed, cache = (
-            sum(self.sizes.get(name, 0) for name in wanted),
-            Path(constants.HF_HUB_CACHE).absolute(),
-        )
+        needed = sum(self.sizes.get(name, 0) for name in wanted)
+        cache = Path(constants.HF_HUB_CACHE).absolute()
         free = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
         if needed > free:
             raise BlockscaleError(

@@ -112,10 +112,8 @@ def mxfp8_matmul(
         raise ValueError(
             f"cannot multiply MXFP8 shapes {a.codes.shape} and {b.codes.shape}, or their scales are short"
         )
-    offsets, arrays = (
-        bias_vector(bias, n),
-        [np.ascontiguousarray(x) for x in (a.codes, b.codes, a.scales, b.scales)],
-    )
+    offsets = bias_vector(bias, n)
+    arrays = [np.ascontiguousarray(x) for x in (a.codes, b.codes, a.scales, b.scales)]
     result = np.empty((m, n), dtype)
     if result.size:
         types = Types(
@@ -125,13 +123,6 @@ def mxfp8_matmul(
         a_at, b_at, a_scales, b_scales = map(address_of, arrays)
         strides = {"a_scale_stride": a.scales.shape[1], "b_scale_stride": b.scales.shape[1]}
         multiplier = multiplier_for(problem, "partial", active_isa(), default_threads())
-        multiplier(
-            a_at,
-            b_at,
-            address_of(offsets),
-            address_of(result),
-            a_scales=a_scales,
-            b_scales=b_scales,
-            **strides,
-        )
+        scales = {"a_scales": a_scales, "b_scales": b_scales}
+        multiplier(a_at, b_at, address_of(offsets), address_of(result), **scales, **strides)
     return result

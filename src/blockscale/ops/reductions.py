@@ -195,9 +195,7 @@ def _normalize(
         return np.ascontiguousarray(array, np.float64 if values.dtype == np.float64 else np.float32)
 
     rows = values.reshape(*values.shape[: -len(shape)], math.prod(shape))
-    result, affine = (
-        np.empty(values.shape, values.dtype),
-        (coefficients(weight, "weight"), coefficients(bias, "bias")),
-    )
+    result = np.empty(values.shape, values.dtype)
+    affine = coefficients(weight, "weight"), coefficients(bias, "bias")
     reduce_into(result, name, rows, (rows.ndim - 1,), float(eps), *affine)
     return deliver(result, None, x)

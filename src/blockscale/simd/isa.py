@@ -32,10 +32,10 @@ class Isa:
 
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2")
-_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 # Fastest first: name, lanes, registers, features required, features used if present.
 _PATHS = (
-    ("avx512", 16, 32, _AVX512, ("avx512vnni", "avx512bf16", "avx512vbmi")),
+    ("avx512", 16, 32, AVX512, ("avx512vnni", "avx512bf16", "avx512vbmi")),
     ("avx2", 8, 16, _AVX2, ("avxvnni",)),
     ("neon", 4, 32, ("neon",), ("dotprod",)),
     ("portable", 4, 16, (), ()),

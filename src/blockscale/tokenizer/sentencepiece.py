@@ -48,13 +48,8 @@ def from_tokenizer_json(path: Path, definition: Json) -> Vocabulary:
     unknown = [i for i, token in tokens.items() if token.type == TokenType.UNKNOWN]
     preparation = [*stages(definition.get("normalizer")), *stages(definition.get("pre_tokenizer"))]
     space_prefix = any(map(_prepends_space, preparation))
-    return Vocabulary(
-        "llama",
-        "default",
-        tokens,
-        space_prefix=space_prefix,
-        special_ids={"unk": unknown[0]} if unknown else {},
-    )
+    special_ids = {"unk": unknown[0]} if unknown else {}
+    return Vocabulary("llama", "default", tokens, space_prefix=space_prefix, special_ids=special_ids)
 
 
 def _prepends_space(stage: Json) -> bool:

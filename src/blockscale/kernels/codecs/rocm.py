@@ -81,10 +81,8 @@ class FamilySteps(Steps):
         is_fp4, searches = fmt.bits == 4, fmt.bits != 8 or weighted
         # Without a level 0, only a weight of 0 can leave a non-finite value out of the error.
         uses_weights = weighted or 0 not in fmt.levels
-        search_scale, code_of = (
-            scale_search(fmt, uses_weights),
-            traced(lambda x, inverse: self._code(x, inverse)),
-        )
+        search_scale = scale_search(fmt, uses_weights)
+        code_of = traced(lambda x, inverse: self._code(x, inverse))
 
         @traced
         def pack(start: Ptr, codes: Ptr, scales: Ptr) -> None:

@@ -94,12 +94,8 @@ class _Parts:
 
     def alternating(self) -> Search:
         """In the reference's order, 0, -1, 1, -2, 2, ..., on which FP6's result depends."""
-        size, peak_weight, may_descend, may_rise = (
-            self.fmt.group_size,
-            self.peak_weight,
-            self.may_descend,
-            self.may_rise,
-        )
+        size, peak_weight = self.fmt.group_size, self.peak_weight
+        may_descend, may_rise = self.may_descend, self.may_rise
         wrapping_term = traced(
             lambda value, w, scale: self._term(value, w, scale, 1.0 / scale, may_wrap=True)
         )

@@ -38,26 +38,17 @@ def product(fmt: Format, shape: TileShape, out_dtype: str, routed: bool) -> Call
         tiles, rows, blocks, factor, bias = weights
         sums = stack(sum_vectors)
         for first in range(0, tokens, _TOKENS_PER_PASS):
-            count, records = (
-                minimum(_TOKENS_PER_PASS, tokens - first),
-                activations + first * blocks * token_block_bytes,
-            )
+            count = minimum(_TOKENS_PER_PASS, tokens - first)
+            records = activations + first * blocks * token_block_bytes
             for band in range(start, stop):
-                multiply_band(
-                    tiles + band * blocks * band_block_bytes,
-                    blocks,
-                    records,
-                    (count + tile - 1) // tile,
-                    sums,
-                )
+                own = tiles + band * blocks * band_block_bytes
+                multiply_band(own, blocks, records, (count + tile - 1) // tile, sums)
                 for i in range(ROW_TILES):
                     row = band * band_rows + i * lanes
                     shift = load_first(pointer(bias, F32) + row, rows - row if address(bias) else 0)
                     for token in range(count):
-                        place, result = (
-                            out + ((first + token) * rows + row),
-                            sums[token * ROW_TILES + i] * factor + shift,
-                        )
+                        place = out + ((first + token) * rows + row)
+                        result = sums[token * ROW_TILES + i] * factor + shift
                         if rows - row >= lanes:  # a masked store is slow on AMD's AVX2 cores
                             store(place, result + load(place) if adds else result)
                         else:

@@ -53,14 +53,5 @@ class Multiplier:
             words = np.frombuffer(_RECORD.pack(*self.record._replace(**numbers)), np.int64)
             record = (words.ctypes.data,)
         workers = self.record.workers
-        parallel(
-            self.kernel,
-            workers,
-            a,
-            b,
-            bias,
-            out,
-            scratch_address(self.scratch_bytes),
-            *record,
-            threads=workers,
-        )
+        scratch = scratch_address(self.scratch_bytes)
+        parallel(self.kernel, workers, a, b, bias, out, scratch, *record, threads=workers)

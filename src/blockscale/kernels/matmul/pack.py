@@ -97,11 +97,8 @@ def _square_reader(operand: Operand, k_per_word: int) -> Callable[..., list[Vec]
 def a_packer(operand: Operand, k_per_word: int) -> Callable[..., None]:
     """Compiled `pack(source, row, rows, k, terms, base_k, packed)`."""
     lanes = native_lanes()
-    run, read, read_square = (
-        lanes * k_per_word,
-        word_reader(operand, k_per_word),
-        _square_reader(operand, k_per_word),
-    )
+    run = lanes * k_per_word
+    read, read_square = word_reader(operand, k_per_word), _square_reader(operand, k_per_word)
 
     @compiled
     def pack_rows(source: Source, row: int, rows: int, k: int, terms: int, base_k: int, packed: Ptr) -> None:
@@ -140,11 +137,8 @@ def a_packer(operand: Operand, k_per_word: int) -> Callable[..., None]:
 def b_packer(operand: Operand, k_per_word: int, base_n: int) -> Callable[..., None]:
     """Compiled `pack(source, column, columns, k, terms, base_k, packed)`."""
     lanes = native_lanes()
-    run, read, read_square = (
-        lanes * k_per_word,
-        word_reader(operand, k_per_word),
-        _square_reader(operand, k_per_word),
-    )
+    run = lanes * k_per_word
+    read, read_square = word_reader(operand, k_per_word), _square_reader(operand, k_per_word)
 
     @traced
     def move_line(source: Source, column: Vec, k: Vec, count: Vec | None, k_left: Vec, line: Ptr) -> None:

@@ -34,7 +34,7 @@ def reduction_steps(
     weight: np.ndarray | None = None,
     bias: np.ndarray | None = None,
 ) -> tuple[list[Launch], object]:
-    """The steps, and memory that must outlive them.
+    """The launches, and memory that must outlive them.
 
     `out` is contiguous. So are `weight` and `bias`: float32, or float64 for a float64 result.
     """
@@ -48,13 +48,11 @@ def reduction_steps(
         stages, partials = passes + 1, np.empty((items, 2, STRIP if plan.walk.across else kernel.isa.lanes))
     addresses = tuple(map(address_of, (x, out, weight, bias, partials, plan.record)))
     grain = max(1, _ELEMENTS_PER_GRAIN // max(plan.elements, 1))
-    return [Launch(kernel, items, (*addresses, stage, parameter), grain) for stage in range(stages)], (
-        plan,
-        partials,
-    )
+    launches = [Launch(kernel, items, (*addresses, stage, parameter), grain) for stage in range(stages)]
+    return launches, (plan, partials)
 
 
 def reduce_into(out: np.ndarray, name: str, x: np.ndarray, dims: tuple[int, ...], *options: Any) -> None:
-    steps, _memory = reduction_steps(out, name, x, dims, *options)
-    for step in steps:
-        step.run()
+    launches, _memory = reduction_steps(out, name, x, dims, *options)
+    for launch in launches:
+        launch.run()
