@@ -24,7 +24,7 @@ _COMPILING = "note: compiling kernels for this CPU; later runs reuse them"
 
 
 class TerminalObserver(Observer):
-    def __init__(self, quiet_seconds: float) -> None:
+    def __init__(self, quiet_seconds: float = 0) -> None:
         self.warnings_shown = 0
         self._quiet_seconds = quiet_seconds
         self.work_folder: Path | None = None

@@ -40,17 +40,14 @@ class PlannedTensor(TensorEntry):
     fused: tuple[str, ...] = ()  # the tensors, itself included, that must have the same tensor scale
     scheme: "Scheme | None" = None  # parts its blocks into several outputs
     shard: int = 0
-    offsets: tuple[int, ...] = (0,)  # of each output, from the start of its shard
+    offset: int = 0  # from the start of its shard
+    scale_offsets: tuple[int, ...] = ()  # of the scheme's other outputs
 
     @classmethod
     def copy_of(cls, tensor: LazyTensor, decider: Decider = Decider.COPY) -> "PlannedTensor":
         return cls(
             tensor.name, stored_shape(tensor.shape), tensor.format, tensor.format, str(decider), decider
         )
-
-    @property
-    def offset(self) -> int:
-        return self.offsets[0]
 
     @property
     def copied(self) -> bool:

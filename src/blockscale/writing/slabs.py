@@ -42,7 +42,7 @@ def write_slab(slab: OutputSlab) -> tuple[float, float]:
     else:
         data, error, energy = _encode(slab, read_values(slab.source, slab.start, slab.stop))
     outputs = tensor.scheme.outputs(data, slab.divisor, slab.start == 0) if tensor.scheme else [data]
-    for rows, offset in zip(outputs, tensor.offsets, strict=False):
+    for rows, offset in zip(outputs, (tensor.offset, *tensor.scale_offsets), strict=False):
         stored = np.ascontiguousarray(rows).view(np.uint8)
         write_at(slab.part, stored.data, offset + slab.start * stored.shape[1])
     return error * slab.divisor**2, energy * slab.divisor**2

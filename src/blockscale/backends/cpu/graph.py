@@ -13,7 +13,7 @@ from blockscale.backends.cpu.weights import Weights
 from blockscale.kernels.reduce.launch import reduction_steps
 from blockscale.simd.buffers import address_of, aligned_bytes
 from blockscale.simd.cache import load_kernel
-from blockscale.simd.pool import Program, Step
+from blockscale.simd.pool import Launch, Program
 
 VALUES_PER_GRAIN = 2**13
 _TOKENS_WITHOUT_PAUSE = 16  # longer batches return to Python after each sublayer, so that Ctrl-C is heard
@@ -34,7 +34,7 @@ class Graph:
         self.preparations: list[Action] = []  # run before all else
         self.shared: dict[Hashable, Any] = {}  # made once for the whole graph
         self.scoped: dict[Hashable, Any] = {}  # valid until the sublayer ends
-        self._actions: list[Step | Action | None] = []
+        self._actions: list[Launch | Action | None] = []
         self._kept: list[object] = []
         self._free: dict[int, list[np.ndarray]] = defaultdict(list)
         self._lent: list[np.ndarray] = []
@@ -54,7 +54,7 @@ class Graph:
         if self.tokens > _TOKENS_WITHOUT_PAUSE:
             self._actions.append(None)
 
-    def then(self, *actions: Step | Action, keeping: object = None) -> None:
+    def then(self, *actions: Launch | Action, keeping: object = None) -> None:
         """Launches hold only addresses, so `keeping` names the memory that is not one of our buffers."""
         self._actions += actions
         self._kept.append(keeping)
@@ -63,7 +63,7 @@ class Graph:
         """A kernel of kernels.layers. Arrays stand for their addresses."""
         values = tuple(address_of(value) if isinstance(value, np.ndarray) else value for value in arguments)
         kernel = load_kernel(f"kernels.layers.{builder}", *constants)
-        self.then(Step(kernel, items, values, max(grain, 1)), keeping=arguments)
+        self.then(Launch(kernel, items, values, max(grain, 1)), keeping=arguments)
 
     def normalize(
         self, kind: str, heads: np.ndarray, epsilon: float, *weight_and_bias: np.ndarray
@@ -99,7 +99,9 @@ class Graph:
 
     def compiled(self) -> list[Action]:
         actions = list(self.preparations)
-        for are_launches, group in itertools.groupby(self._actions, lambda action: isinstance(action, Step)):
+        for are_launches, group in itertools.groupby(
+            self._actions, lambda action: isinstance(action, Launch)
+        ):
             listed: list[Any] = [action for action in group if action is not None]
             actions += [Program(listed, self.weights.threads)] if are_launches else listed
         return actions

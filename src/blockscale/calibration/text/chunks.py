@@ -61,10 +61,10 @@ def with_sampler(model: Model, chunks: np.ndarray) -> np.ndarray:
 
 def _read_chunks(model: Model, path: Path, count: int, length: int, observer: Observer) -> np.ndarray:
     """At most `count`, at even distances through the file. Only those parts are tokenized."""
-    total = sum(passage.characters for passage in read_passages(path, observer.warned))
+    total = sum(passage.characters for passage in read_passages(path, observer))
     encoder, ids = _Encoder(model, observer), array("i")
     passed = 0
-    for passage in read_passages(path, lambda _: None):
+    for passage in read_passages(path, Observer()):
         passed += passage.characters
         due = -(-passed * count // total) * length
         if len(ids) < due:

@@ -12,7 +12,7 @@ from blockscale.calibration.text.prompts import openings
 from blockscale.errors import BlockscaleError
 from blockscale.files.model import LazyTensor, Model
 from blockscale.formats import Q4_0, Q8_0
-from blockscale.models.architectures import network_for
+from blockscale.models.architecture import network_for
 from blockscale.models.structure import Structure
 from blockscale.planning.roles import is_eligible
 from blockscale.progress import Observer

@@ -6,7 +6,6 @@ from typing import Any
 import click
 
 from blockscale.cli.runtime_options import PATH, generation_options
-from blockscale.cli.text import warn
 
 
 @click.command()
@@ -20,11 +19,12 @@ def command(source: str, prompt: str | None, file: Path | None, parse_special: b
 
     The continuation alone goes to stdout.
     """
+    from blockscale.cli.progress import TerminalObserver
     from blockscale.cli.streaming import load_model, show
     from blockscale.files.plain_text import text_blocks
 
     if (prompt is None) == (file is None):
         raise click.UsageError("give the prompt with either -p TEXT or -f FILE")
-    text = "".join(text_blocks(file, warn)) if file else prompt or ""
+    text = "".join(text_blocks(file, TerminalObserver())) if file else prompt or ""
     model, options = load_model(source, **options)
     show(model.generate(text, special=parse_special, **options), model.context)

@@ -7,7 +7,7 @@ import numpy as np
 from blockscale.kernels.reduce.geometry import STRIP, geometry
 from blockscale.simd.buffers import address_of
 from blockscale.simd.cache import load_kernel
-from blockscale.simd.pool import Step
+from blockscale.simd.pool import Launch
 
 # Passes over each slice, and whether the result has the input's shape. operations.py has the formulas,
 # but importing it would import Numba.
@@ -33,8 +33,8 @@ def reduction_steps(
     parameter: float = 0.0,
     weight: np.ndarray | None = None,
     bias: np.ndarray | None = None,
-) -> tuple[list[Step], object]:
-    """The steps, and memory that must outlive them.
+) -> tuple[list[Launch], object]:
+    """The launches, and memory that must outlive them.
 
     `out` is contiguous. So are `weight` and `bias`: float32, or float64 for a float64 result.
     """
@@ -48,13 +48,11 @@ def reduction_steps(
         stages, partials = passes + 1, np.empty((items, 2, STRIP if plan.walk.across else kernel.isa.lanes))
     addresses = tuple(map(address_of, (x, out, weight, bias, partials, plan.record)))
     grain = max(1, _ELEMENTS_PER_GRAIN // max(plan.elements, 1))
-    return [Step(kernel, items, (*addresses, stage, parameter), grain) for stage in range(stages)], (
-        plan,
-        partials,
-    )
+    launches = [Launch(kernel, items, (*addresses, stage, parameter), grain) for stage in range(stages)]
+    return launches, (plan, partials)
 
 
 def reduce_into(out: np.ndarray, name: str, x: np.ndarray, dims: tuple[int, ...], *options: Any) -> None:
-    steps, _memory = reduction_steps(out, name, x, dims, *options)
-    for step in steps:
-        step.run()
+    launches, _memory = reduction_steps(out, name, x, dims, *options)
+    for launch in launches:
+        launch.run()

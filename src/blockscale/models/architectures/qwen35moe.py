@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from blockscale.models.architectures.qwen35 import Qwen35, Qwen35Network
-from blockscale.models.convert.architecture import Hyperparameters
+from blockscale.models.convert.base import Hyperparameters
 from blockscale.models.convert.config import Config
 from blockscale.models.convert.decoder import Block
 from blockscale.models.convert.mapping import AnyRule

@@ -35,9 +35,7 @@ def place(tensors: Group, metadata: Metadata, destination: Destination, source_s
         layout = lay_out(keys, group, ids=ids)
         path = shard_path(output, index, count) if count > 1 or destination.keep_split else output
         shards.append(OutputFile(path, layout.header, layout.size))
-        placed += (
-            replace(t, shard=index, offsets=(at,)) for t, at in zip(group, layout.offsets, strict=True)
-        )
+        placed += (replace(t, shard=index, offset=at) for t, at in zip(group, layout.offsets, strict=True))
     oversized = [shard.path.name for shard in shards if limit and shard.size > limit]
     warning = f"one tensor, or the metadata, is alone over --split-max-size in {some_of(oversized)}"
     return OutputPlan(tuple(placed), tuple(shards), warnings=(warning,) if oversized else ())

@@ -51,16 +51,18 @@ def plan_folder(
         for t in tensors
     ]
     files, places = lay_out(folder, entries, limit or _SHARD_BYTES)
-    placed = tuple(
-        replace(tensor, shard=places[own[0].name][0], offsets=tuple(places[entry.name][1] for entry in own))
-        for tensor, own in zip(tensors, entries, strict=True)
-    )
+    placed = []
+    for tensor, own in zip(tensors, entries, strict=True):
+        (shard, offset), *others = (places[entry.name] for entry in own)
+        placed.append(
+            replace(tensor, shard=shard, offset=offset, scale_offsets=tuple(at for _, at in others))
+        )
     oversized = [f.path.name for f in files if limit and f.size > limit and f.path.name != INDEX]
     warnings = [f"one tensor is alone over --split-max-size in {some_of(oversized)}"] if oversized else []
     files.append(json_file(folder / CONFIG, _config(source, scheme, tensors)))
     for path in _side_files(source.folder):
         files.append(OutputFile.holding(folder / path.relative_to(source.folder), read_bytes(path)))
-    return OutputPlan(placed, tuple(files), tuple(_notes(source, scheme)), tuple(warnings), folder)
+    return OutputPlan(tuple(placed), tuple(files), tuple(_notes(source, scheme)), tuple(warnings), folder)
 
 
 def _choose(source: LinearCheckpoint, scheme: Scheme, calibrated: bool) -> list[PlannedTensor]:

@@ -1,0 +1,4 @@
+from blockscale.files.staging.output import OutputFile
+from blockscale.planning.plan import OutputPlan, PlannedTensor
+
+Plan, Shard = OutputPlan, OutputFile
