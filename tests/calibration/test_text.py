@@ -18,6 +18,7 @@ from blockscale.calibration.text.prompts import openings
 from blockscale.errors import BlockscaleError
 from blockscale.files.gguf.reader import read_gguf
 from blockscale.models.source import open_model
+from blockscale.progress import Observer
 from blockscale.tokenizer.tokenizer import Tokenizer
 
 BOS, EOS, FIRST_BYTE = 1, 2, 3
