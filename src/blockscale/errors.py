@@ -1,5 +1,8 @@
 """The exceptions for what a user can correct."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class BlockscaleError(ValueError):
     """Bad input. The message names the file or argument, the cause and the remedy."""
@@ -22,3 +25,12 @@ class ResumableError(BlockscaleError):
 
 def is_interruption(error: BaseException | None) -> bool:
     return error is not None and (isinstance(error, ResumableError) or not isinstance(error, Exception))
+
+
+@contextmanager
+def reading(source: object) -> Iterator[None]:
+    """The system's errors become ours."""
+    try:
+        yield
+    except OSError as error:
+        raise BlockscaleError(f"cannot read {source}: {error.strerror}") from error

@@ -11,7 +11,7 @@ from peers import GOLDEN
 import blockscale
 from blockscale.cli import COMMANDS, main
 from blockscale.cli.text import printable
-from blockscale.sizes import format_size
+from blockscale.words import format_size
 
 
 def python(code, *args, **options):

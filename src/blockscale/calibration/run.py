@@ -21,7 +21,6 @@ from blockscale.calibration.store import Store
 from blockscale.calibration.text.chunks import calibration_chunks, with_sampler
 from blockscale.errors import BlockscaleError
 from blockscale.executor import Executor
-from blockscale.files.checkpoint_text import some_of
 from blockscale.files.staging.destination import check_destination
 from blockscale.files.staging.whole_output import write_whole
 from blockscale.models.architecture import UnknownArchitectureError, network_for
@@ -30,6 +29,7 @@ from blockscale.planning.gguf.planner import GgufPlanner
 from blockscale.planning.job import Job, Planner
 from blockscale.planning.result import Calibration
 from blockscale.progress import Observer
+from blockscale.words import some_of
 
 _CHUNK_LENGTH = 512
 _WIDE = 4096  # from here on, factorising a Hessian is worth LAPACK's own threads

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from blockscale.cli.text import printable
-from blockscale.sizes import axis_unit
+from blockscale.words import axis_unit
 
 _MARKERS = "osD^vP<X>"
 

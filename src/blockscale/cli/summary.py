@@ -1,13 +1,11 @@
 """A quantization's result, as text or as JSON."""
 
-import math
 from collections import defaultdict
 from dataclasses import asdict
 
-from blockscale.cli.text import counted, say, say_json, say_table, warn
-from blockscale.files.checkpoint_text import some_of
+from blockscale.cli.text import say, say_json, say_table, warn
 from blockscale.planning.result import Calibration, Result, TensorResult
-from blockscale.sizes import format_size
+from blockscale.words import counted, format_size, some_of
 
 _WORST_SHOWN = 3
 
@@ -46,7 +44,7 @@ def _show_totals(result: Result) -> None:
         by_type[tensor.type].append(tensor)
     rows = []
     for name, tensors in sorted(by_type.items(), key=lambda item: -sum(tensor.size for tensor in item[1])):
-        share = sum(math.prod(tensor.shape) for tensor in tensors) / result.weights
+        share = sum(tensor.weights for tensor in tensors) / result.weights
         size = format_size(sum(tensor.size for tensor in tensors))
         rows.append((name, counted(len(tensors), "tensor"), size, f"{share:.1%} of the weights"))
     say_table(rows, right={1, 2, 3})

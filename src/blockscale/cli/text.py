@@ -43,7 +43,3 @@ def say_table(rows: Sequence[Sequence[object]], *, right: Collection[int] = (), 
             cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(row)
         )
         say((" " * indent + "  ".join(padded)).rstrip())
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

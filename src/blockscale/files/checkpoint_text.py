@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from blockscale.errors import BlockscaleError
+from blockscale.errors import BlockscaleError, reading
 from blockscale.files.gguf.foreign import SNIFF_BYTES, refuse_placeholder
 
 # The largest tokenizer.json files are a sixth of this.
@@ -12,12 +12,10 @@ MAX_TEXT_BYTES = 200_000_000
 
 
 def read_bytes(path: Path) -> bytes:
-    try:
+    with reading(path):
         if path.stat().st_size > MAX_TEXT_BYTES:
             raise BlockscaleError(f"{path} is over {MAX_TEXT_BYTES // 10**6} MB, the limit for such a file")
         data = path.read_bytes()
-    except OSError as error:
-        raise BlockscaleError(f"cannot read {path}: {error.strerror}") from error
     refuse_placeholder(path, data[:SNIFF_BYTES])
     return data
 
@@ -43,9 +41,3 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
-
-
-def some_of(names: list[str], limit: int = 3) -> str:
-    """The first few names, for a message."""
-    more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + more

@@ -129,7 +129,7 @@ class _Snapshot:
         if check_config:
             check_config(folder)
         self._download([name for name in self.names if _is_side_file(name)])
-        weight_map = checkpoint.read_index(folder / INDEX) if INDEX in self.names else {}
+        weight_map = checkpoint.read_index(folder, self.names)
         return self._download(checkpoint.weight_files(self.repo, self.names, weight_map))
 
     def _download(self, names: list[str]) -> Path:

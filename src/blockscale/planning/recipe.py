@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
 
-from blockscale.errors import BlockscaleError
+from blockscale.errors import BlockscaleError, reading
 from blockscale.files.plain_text import decoded_blocks
 from blockscale.formats import Format, format_named
 from blockscale.planning.presets import Preset
@@ -73,11 +73,8 @@ def parse_overrides(items: str | Iterable[str] | Mapping[str, str]) -> tuple[Ove
 
 def read_overrides(path: str | Path) -> tuple[Override, ...]:
     """A `--tensor-type-file`: REGEX=TYPE items between white space."""
-    try:
-        with Path(path).open("rb") as file:  # it may be a pipe
-            data = file.read(_LARGEST_OVERRIDE_FILE + 1)
-    except OSError as error:
-        raise BlockscaleError(f"cannot read the tensor type file {path}: {error.strerror}") from None
+    with reading(f"the tensor type file {path}"), Path(path).open("rb") as file:  # it may be a pipe
+        data = file.read(_LARGEST_OVERRIDE_FILE + 1)
     if len(data) > _LARGEST_OVERRIDE_FILE:
         raise BlockscaleError(f"{path}: it is over 16 MiB, too large for a list of REGEX=TYPE items")
     text = "".join(decoded_blocks(Path(path), io.BytesIO(data), Observer()))

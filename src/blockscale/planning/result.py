@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from blockscale.files.model import Shaped
 from blockscale.planning.plan import OutputPlan, PlannedTensor
 
 _MOST_NAMED = 10
 
 
 @dataclass(frozen=True)
-class TensorResult:
+class TensorResult(Shaped):
     name: str
     shape: tuple[int, ...]  # NumPy's order
     source_type: str

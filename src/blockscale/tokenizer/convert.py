@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from blockscale.errors import BlockscaleError
-from blockscale.files.checkpoint_text import read_optional_json, some_of
+from blockscale.files.checkpoint_text import read_optional_json
 from blockscale.files.model import Metadata, Value, ValueType
 from blockscale.tokenizer import byte_level, sentencepiece, special
 from blockscale.tokenizer.chat_template import chat_template_metadata
 from blockscale.tokenizer.tokenizer_json import Json
 from blockscale.tokenizer.vocabulary import LOOKS_SPECIAL, Token, Vocabulary
+from blockscale.words import some_of
 
 PREFIX = "tokenizer.ggml."
 

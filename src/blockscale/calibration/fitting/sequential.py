@@ -57,9 +57,9 @@ class Fitter:
         quantized = original.copy()
         for number, (trace, both) in enumerate(walk(original, quantized, mtp=True)):
             self._sublayer(str(number), trace, *both)
-        if self._is_rounded(structure.to_logits.matrices[0].name):
+        if self._awaits_rounding(structure.to_logits.matrices[0].name):
             self._unit("head", lambda: ([[head_problem(quantized, original)]], []))
-        rest = [name for name in self.planned if self._is_rounded(name) and name not in self.fitted.tensors]
+        rest = [name for name in self.planned if self._awaits_rounding(name)]
         self._unit("rest", lambda: ([], rest))
         self.observer.advanced(1)
         return self.fitted
@@ -82,8 +82,12 @@ class Fitter:
         tensors = (self.planned[name] for name in names)
         return not any(tensor.copied and not isinstance(tensor.source, FloatFormat) for tensor in tensors)
 
-    def _is_rounded(self, name: str) -> bool:
-        return isinstance(self.planned[name].format, BlockFormat) and not self.planned[name].copied
+    def _awaits_rounding(self, name: str) -> bool:
+        """A matrix that serves in two places is fitted in the first."""
+        tensor = self.planned[name]
+        return (
+            isinstance(tensor.format, BlockFormat) and not tensor.copied and name not in self.fitted.tensors
+        )
 
     def _unit(self, unit: str, pose: Callable[[], tuple[Iterable[list[Problem]], list[str]]]) -> None:
         """Do a unit, or take it from the store. `pose` gives its stages, and more tensors to write."""
@@ -93,7 +97,7 @@ class Fitter:
             problems, others = pose()
             solve_stage = partial(self._solve, record, defaultdict(lambda: np.zeros(3)), {})
             for stage in problems:
-                solve_stage([p for p in stage if self._is_rounded(p.name) or p.name in others], True)
+                solve_stage([p for p in stage if self._awaits_rounding(p.name) or p.name in others], True)
             for name in (name for name in others if name not in record["errors"]):
                 solve_stage([Problem(name, matrix) for matrix in range(self.planned[name].matrices)], False)
             self.store.finish(
@@ -113,7 +117,7 @@ class Fitter:
             tensor = self.planned[problem.name]
             if tensor.scale and problem.name not in divisors:
                 divisors[problem.name] = self._write_tensor_scales(tensor)
-            if measured and problem.hessian is None and self._is_rounded(problem.name):
+            if measured and problem.hessian is None and self._awaits_rounding(problem.name):
                 record["unreached"].append(
                     problem.name + f" (expert {problem.matrix})" * (tensor.matrices > 1)
                 )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,16 +22,14 @@ _TRUSTED_SHIFT = 1.0  # of the weights' own size; a larger correction is fitted 
 
 
 @dataclass(frozen=True)
-class Slab:
+class RowsToSolve:
     source: LazyTensor
     start: int
     stop: int
     format: Format
     factor: Factor | None
-    gains: np.ndarray | None
-    transform: np.ndarray | None
-    shift: np.ndarray | None
     divisor: float
+    problem: Problem  # with these rows of the shift, and no Hessian
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ def solve(
 ) -> Iterator[Solved]:
     """`divisors` has the tensor scale of each matrix, for those that have one."""
 
-    def slabs() -> Iterator[Slab]:
+    def slabs() -> Iterator[RowsToSolve]:
         for problem in problems:
             source, fmt = sources[problem.name], formats[problem.name]
             height, factor = source.rows // source.matrices, None
@@ -63,32 +61,24 @@ def solve(
             for row in range(0, height, _SLAB_ROWS):
                 stop = min(row + _SLAB_ROWS, height)
                 shift = None if problem.shift is None else np.ascontiguousarray(problem.shift[row:stop])
-                yield Slab(
-                    source,
-                    first + row,
-                    first + stop,
-                    fmt,
-                    factor,
-                    problem.gains,
-                    problem.transform,
-                    shift,
-                    divisor,
-                )
+                own = replace(problem, hessian=None, shift=shift)
+                yield RowsToSolve(source, first + row, first + stop, fmt, factor, divisor, own)
 
     with closing(executor.map(_solve_slab, slabs())) as results:
         yield from results
 
 
-def _solve_slab(slab: Slab) -> Solved:
+def _solve_slab(slab: RowsToSolve) -> Solved:
     aim = read_floats(slab.source, slab.start, slab.stop)
     finite_peak(slab.source, aim, slab.start)
-    shift = slab.shift if slab.transform is None else product(aim, slab.transform, 1)
+    gains, transform = slab.problem.gains, slab.problem.transform
+    shift = slab.problem.shift if transform is None else product(aim, transform, 1)
     if shift is not None:
         aim = aim + _trusted(shift, aim)
     aim /= np.float32(slab.divisor)
     if isinstance(slab.format, BlockFormat) and slab.factor:
         data = round_rows(
-            aim, slab.format, slab.factor if slab.gains is None else slab.factor.rescaled(slab.gains)
+            aim, slab.format, slab.factor if gains is None else slab.factor.rescaled(gains)
         ).data
     else:
         data = encode_rows(aim, slab.format).data

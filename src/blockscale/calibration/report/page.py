@@ -10,8 +10,8 @@ import numpy as np
 from blockscale.calibration.report.charts import Series, chart
 from blockscale.models.blocks import block_of
 from blockscale.planning.result import Calibration, Result, TensorResult
-from blockscale.sizes import axis_unit
 from blockscale.version import __version__
+from blockscale.words import axis_unit
 
 _STYLE = """
 :root { color-scheme: light dark }
@@ -124,7 +124,7 @@ def _layers(tensors: Sequence[TensorResult]) -> str:
 
 
 def _weights(tensors: Iterable[TensorResult]) -> int:
-    return sum(math.prod(tensor.shape) for tensor in tensors)
+    return sum(tensor.weights for tensor in tensors)
 
 
 def _bits(tensors: Sequence[TensorResult]) -> float:
@@ -132,7 +132,7 @@ def _bits(tensors: Sequence[TensorResult]) -> float:
 
 
 def _mean_error(tensors: Sequence[TensorResult]) -> float:
-    return math.sqrt(sum((t.error or 0) ** 2 * math.prod(t.shape) for t in tensors) / _weights(tensors))
+    return math.sqrt(sum((t.error or 0) ** 2 * t.weights for t in tensors) / _weights(tensors))
 
 
 def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

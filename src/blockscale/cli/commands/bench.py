@@ -2,8 +2,14 @@
 
 import click
 
-from blockscale.cli.runtime_options import COUNT, POSITIVE, loading_options
-from blockscale.cli.text import counted, say, say_json
+from blockscale.cli.options import (
+    COUNT,
+    POSITIVE,
+    json_option,
+    loading_options,
+)
+from blockscale.cli.text import say, say_json
+from blockscale.words import counted
 
 
 @click.command(context_settings={"show_default": True})
@@ -15,7 +21,7 @@ from blockscale.cli.text import counted, say, say_json
 @click.option(
     "-r", "--repetitions", type=POSITIVE, metavar="N", default=5, help="Runs to take the median of."
 )
-@click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+@json_option
 @loading_options
 def command(
     source: str,

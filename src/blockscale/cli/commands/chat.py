@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from blockscale.cli.runtime_options import generation_options
+from blockscale.cli.options import generation_options
 from blockscale.cli.text import say
 from blockscale.errors import BlockscaleError
 

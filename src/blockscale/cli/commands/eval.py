@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
-from blockscale.cli.runtime_options import PATH, chunk_options, loading_options
-from blockscale.cli.text import counted, say, say_json, say_table
+from blockscale.cli.options import PATH, chunk_options, loading_options
+from blockscale.cli.text import say, say_json, say_table
 from blockscale.errors import BlockscaleError
-from blockscale.sizes import format_size
+from blockscale.words import counted, format_size
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _TAIL = {"median": "kld_median", "90%": "kld_p90", "99%": "kld_p99", "99.9%": "kld_p999"}

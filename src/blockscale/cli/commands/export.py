@@ -1,19 +1,17 @@
 """`blockscale export`."""
 
-from pathlib import Path
 from typing import Any
 
 import click
 
+from blockscale.cli.options import PATH, force_option, json_option, threads_option
 from blockscale.cli.text import say
-from blockscale.sizes import format_size
-
-_PATH = click.Path(path_type=Path, readable=False)
+from blockscale.words import format_size
 
 
 @click.command()
-@click.argument("source", metavar="FILE", type=_PATH)
-@click.option("-o", "--output", metavar="OUT", type=_PATH, required=True, help="The file to write.")
+@click.argument("source", metavar="FILE", type=PATH)
+@click.option("-o", "--output", metavar="OUT", type=PATH, required=True, help="The file to write.")
 @click.option(
     "--to",
     type=click.Choice(["stock", "rocmfpx", "turboquant"]),
@@ -21,9 +19,9 @@ _PATH = click.Path(path_type=Path, readable=False)
     show_default=True,
     help="Stock llama.cpp's types, or the same types under that fork's ids.",
 )
-@click.option("--threads", type=int, metavar="N", help="[default: every available core]")
-@click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
-@click.option("--force", is_flag=True, help="Replace the output if it exists.")
+@threads_option
+@json_option
+@force_option
 def command(as_json: bool, **options: Any) -> None:
     """Rewrite the GGUF FILE for stock llama.cpp or for another fork, with no change to any weight.
 

@@ -5,8 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from blockscale.cli.runtime_options import COUNT, PATH, chunk_options, loading_options
-from blockscale.cli.text import counted, say, say_json, say_table, warn
+from blockscale.cli.options import (
+    COUNT,
+    PATH,
+    chunk_options,
+    force_option,
+    json_option,
+    loading_options,
+)
+from blockscale.cli.text import say, say_json, say_table, warn
+from blockscale.words import counted
 
 if TYPE_CHECKING:
     import numpy as np
@@ -39,8 +47,8 @@ if TYPE_CHECKING:
 @click.option("--from-chunk", type=COUNT, metavar="N", default=0, help="Skip the first N chunks.")
 @click.option("--parse-special", is_flag=True, help="Recognise control tokens in the text.")
 @click.option("--process-output", is_flag=True, help="Also collect for the output head.")
-@click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
-@click.option("--force", is_flag=True, help="Replace the output if it exists.")
+@json_option
+@force_option
 @loading_options
 def command(output: Path, output_format: str | None, as_json: bool, **options: Any) -> None:
     """Collect an importance matrix by running MODEL over a text, or merge existing ones.

@@ -9,12 +9,13 @@ from typing import Any
 import click
 import numpy as np
 
-from blockscale.cli.text import counted, say, say_json, say_table
+from blockscale.cli.options import PATH
+from blockscale.cli.text import say, say_json, say_table
 from blockscale.errors import BlockscaleError
 from blockscale.files.gguf.reader import GgufModel, read_gguf
 from blockscale.files.model import Value, ValueType
 from blockscale.planning.inspect import Fault, Tally, check_tensors, tally, tally_by_type
-from blockscale.sizes import format_size
+from blockscale.words import counted, format_size
 
 _SHOWN_ITEMS = 6
 _SHOWN_CHARACTERS = 70
@@ -22,7 +23,7 @@ _SHOWN_FAULTS = 10
 
 
 @click.command()
-@click.argument("file", type=click.Path(path_type=Path, readable=False))
+@click.argument("file", type=PATH)
 @click.option("--check", is_flag=True, help="Validate every row, and exit with 1 if one is invalid.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, with nothing shortened.")
 def command(file: Path, check: bool, as_json: bool) -> None:

@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+from blockscale.cli.options import force_option, json_option, revision_option, threads_option
+
 
 def _list_presets(context: click.Context, _parameter: click.Parameter, wanted: bool) -> None:
     if wanted:
@@ -72,7 +74,7 @@ def _presets_starting(_context: click.Context, _parameter: click.Parameter, star
     help="Whose tensor type ids to write.",
 )
 @click.option("--split-max-size", metavar="SIZE", help="Write shards of at most this size, such as 45GB.")
-@click.option("--revision", metavar="REV", help="A branch, tag or commit of a hub repository.")
+@revision_option
 @click.option(
     "--mtp",
     type=click.Choice(["keep", "drop", "only"]),
@@ -97,13 +99,13 @@ def _presets_starting(_context: click.Context, _parameter: click.Parameter, star
 @click.option("--types", metavar="T,T,...", help="The types that a size target may choose.")
 @click.option("--save-mix", metavar="FILE", help="Write the chosen types as a --tensor-type-file.")
 @click.option("--report", metavar="FILE", help="Write the calibration's results as an HTML page.")
-@click.option("--threads", type=int, metavar="N", help="[default: every available core]")
+@threads_option
 @click.option(
     "--ray", metavar="ADDRESS", help="Spread the work over a Ray cluster: HOST:PORT, auto or local."
 )
 @click.option("--dry-run", is_flag=True, help="Show each tensor's type and size, and write nothing.")
-@click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
-@click.option("--force", is_flag=True, help="Replace the output if it exists.")
+@json_option
+@force_option
 def command(as_json: bool, **options: Any) -> None:
     """Quantize SOURCE: a hub id, a checkpoint folder, a GGUF file or ORG/REPO/FILE.gguf.
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from blockscale.cli.runtime_options import PATH, generation_options
+from blockscale.cli.options import PATH, generation_options
 
 
 @click.command()

@@ -5,9 +5,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from blockscale.errors import BlockscaleError
-from blockscale.files.checkpoint_text import read_json, some_of
+from blockscale.errors import BlockscaleError, reading
+from blockscale.files.checkpoint_text import read_json
 from blockscale.files.lazy_array import LazyArray
+from blockscale.words import some_of
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
@@ -45,7 +46,7 @@ def open_checkpoint(folder: Path) -> Checkpoint:
     from blockscale.files.safetensors.reader import read_safetensors  # its ml_dtypes is slow to import
 
     names = list_folder(folder)
-    weight_map = read_index(folder / INDEX) if INDEX in names else {}
+    weight_map = read_index(folder, names)
     shards = weight_files(str(folder), names, weight_map)
 
     arrays: dict[str, LazyArray] = {}
@@ -77,7 +78,7 @@ def require_member(path: Path) -> None:
     names = list_folder(folder)
     if CONFIG not in names:  # the folder is refused when it is opened
         return
-    shards = weight_files(str(folder), names, read_index(folder / INDEX) if INDEX in names else {})
+    shards = weight_files(str(folder), names, read_index(folder, names))
     if path.name not in shards:
         raise BlockscaleError(
             f"{path} is not part of the checkpoint beside it, whose weights are in {some_of(shards, 1)}; "
@@ -86,14 +87,15 @@ def require_member(path: Path) -> None:
 
 
 def list_folder(folder: Path) -> list[str]:
-    try:
+    with reading(folder):
         return sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
-    except OSError as error:
-        raise BlockscaleError(f"cannot read {folder}: {error.strerror}") from error
 
 
-def read_index(path: Path) -> dict[str, str]:
-    """Each tensor's file."""
+def read_index(folder: Path, names: Collection[str]) -> dict[str, str]:
+    """Each tensor's file, if the index is among the folder's `names`."""
+    if INDEX not in names:
+        return {}
+    path = folder / INDEX
     weight_map = read_json(path).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
         raise BlockscaleError(f"{path} has no weight_map from tensors to files; download it again")

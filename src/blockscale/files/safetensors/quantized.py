@@ -18,9 +18,9 @@ import ml_dtypes
 import numpy as np
 
 from blockscale.errors import BlockscaleError
-from blockscale.files.checkpoint_text import some_of
 from blockscale.files.lazy_array import LazyArray, pieces
 from blockscale.files.safetensors.reader import DTYPES
+from blockscale.words import some_of
 
 Tile = tuple[int, int]  # the rows and columns that share a scale
 

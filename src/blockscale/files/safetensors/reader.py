@@ -12,7 +12,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from blockscale.errors import BlockscaleError
+from blockscale.errors import BlockscaleError, reading
+from blockscale.files.gguf.cursor import damaged
 from blockscale.files.gguf.foreign import SNIFF_BYTES, refuse_placeholder
 from blockscale.files.lazy_array import LazyArray
 
@@ -43,31 +44,25 @@ class StoredArray(LazyArray):
         out = self.empty(stop - start)
         unread = out.reshape(-1).view(np.uint8).data
         position = self.offset + start * self.columns * self.dtype.itemsize
-        try:
-            with self.path.open("rb", buffering=0) as file:
-                while unread:
-                    count = os.preadv(file.fileno(), [unread], position)
-                    if not count:
-                        raise BlockscaleError(f"{self.path} shrank while it was being read; try again")
-                    unread, position = unread[count:], position + count
-        except OSError as error:
-            raise BlockscaleError(f"cannot read {self.path}: {error.strerror}") from error
+        with reading(self.path), self.path.open("rb", buffering=0) as file:
+            while unread:
+                count = os.preadv(file.fileno(), [unread], position)
+                if not count:
+                    raise BlockscaleError(f"{self.path} shrank while it was being read; try again")
+                unread, position = unread[count:], position + count
         return out
 
 
 def read_safetensors(path: Path) -> dict[str, StoredArray]:
     """The file's tensors, sorted by name. Only the header is read."""
-    try:
-        table, data_start, size = _read_header(path)
-    except OSError as error:
-        raise BlockscaleError(f"cannot read {path}: {error.strerror}") from error
+    table, data_start, size = _read_header(path)
     table.pop("__metadata__", None)
     arrays = {name: _stored_array(path, name, table[name], data_start) for name in sorted(table)}
 
     end = data_start
     for name in sorted(table, key=lambda name: table[name]["data_offsets"]):
         if arrays[name].offset < end:
-            raise _damaged(path, f"{name} overlaps another tensor")
+            raise damaged(path, f"{name} overlaps another tensor")
         end = data_start + table[name]["data_offsets"][1]
     if end > size:
         raise _truncated(path, size, end)
@@ -75,7 +70,7 @@ def read_safetensors(path: Path) -> dict[str, StoredArray]:
 
 
 def _read_header(path: Path) -> tuple[dict[str, Any], int, int]:
-    with path.open("rb") as file:
+    with reading(path), path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         head = file.read(SNIFF_BYTES)
         refuse_placeholder(path, head)
@@ -88,7 +83,7 @@ def _read_header(path: Path) -> tuple[dict[str, Any], int, int]:
         try:
             return json.loads(file.read(length).decode()), 8 + length, size
         except (ValueError, RecursionError) as error:
-            raise _damaged(path, "its header is not valid JSON") from error
+            raise damaged(path, "its header is not valid JSON") from error
 
 
 def _stored_array(path: Path, name: str, entry: Any, data_start: int) -> StoredArray:
@@ -96,19 +91,15 @@ def _stored_array(path: Path, name: str, entry: Any, data_start: int) -> StoredA
         case {"dtype": str(label), "shape": list(shape), "data_offsets": [begin, end]}:
             numbers = (*shape, begin, end)
             if len(shape) > MAX_AXES or not all(type(n) is int and 0 <= n < 2**63 for n in numbers):
-                raise _damaged(path, f"{name} has an impossible shape or place")
+                raise damaged(path, f"{name} has an impossible shape or place")
             if label not in DTYPES:
                 raise BlockscaleError(
                     f"{path}: {name} has the unsupported type {label}; use the model's BF16 checkpoint"
                 )
             if math.prod(shape) * DTYPES[label].itemsize != end - begin:
-                raise _damaged(path, f"{end - begin} bytes do not fit the shape {shape} of {name}")
+                raise damaged(path, f"{end - begin} bytes do not fit the shape {shape} of {name}")
             return StoredArray(path, data_start + begin, tuple(shape), DTYPES[label])
-    raise _damaged(path, f"the entry for {name} is malformed")
-
-
-def _damaged(path: Path, cause: str) -> BlockscaleError:
-    return BlockscaleError(f"{path} is damaged: {cause}; download it again")
+    raise damaged(path, f"the entry for {name} is malformed")
 
 
 def _truncated(path: Path, size: int, needed: int) -> BlockscaleError:

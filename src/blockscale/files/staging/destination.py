@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from blockscale.errors import BlockscaleError
-from blockscale.sizes import format_size
+from blockscale.words import format_size
 
 
 def check_destination(path: Path, *, force: bool, inputs: Iterable[Path] = ()) -> None:

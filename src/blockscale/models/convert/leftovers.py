@@ -3,8 +3,8 @@
 import re
 
 from blockscale.errors import BlockscaleError
-from blockscale.files.checkpoint_text import some_of
 from blockscale.models.convert.mapping import CheckpointWeights, unwrapped
+from blockscale.words import some_of
 
 BLOCK = r"(layers|h)\."
 # The first pattern that matches a name gives its note.

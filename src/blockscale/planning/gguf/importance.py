@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from blockscale.errors import BlockscaleError
-from blockscale.files.checkpoint_text import some_of
 from blockscale.files.imatrix import Imatrix, read_imatrix
 from blockscale.files.model import Metadata, Model
 from blockscale.formats import BlockFormat
@@ -15,6 +14,7 @@ from blockscale.models.blocks import block_of
 from blockscale.planning.gguf.metadata import short_text, u32
 from blockscale.planning.plan import PlannedTensor
 from blockscale.planning.roles import TABLES, Role, role_of
+from blockscale.words import some_of
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from blockscale.errors import BlockscaleError
-from blockscale.files.checkpoint_text import some_of
 from blockscale.files.gguf.shards import shard_metadata, shard_path
 from blockscale.files.gguf.writer import lay_out
 from blockscale.files.model import Metadata
 from blockscale.files.staging.output import OutputFile
 from blockscale.planning.job import Destination
 from blockscale.planning.plan import OutputPlan, PlannedTensor
+from blockscale.words import some_of
 
 Group = Sequence[PlannedTensor]
 

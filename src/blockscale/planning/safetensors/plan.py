@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from blockscale.errors import BlockscaleError
-from blockscale.files.checkpoint_text import read_bytes, read_json, some_of
+from blockscale.files.checkpoint_text import read_bytes, read_json
 from blockscale.files.safetensors.checkpoint import CONFIG, INDEX, PROCESSOR_FILES, SIDE_FILES
 from blockscale.files.safetensors.reader import DTYPES
 from blockscale.files.safetensors.writer import Entry, json_file, lay_out
@@ -19,6 +19,7 @@ from blockscale.planning.plan import Decider, OutputPlan, PlannedTensor
 from blockscale.planning.reading import NO_GGML_ID
 from blockscale.planning.safetensors.source import USE_GGUF, LinearCheckpoint
 from blockscale.planning.schemes import Scheme
+from blockscale.words import some_of
 
 _SHARD_BYTES = 5 * 10**9
 # The matrices that are quantized. vLLM joins those of a group into one, with a single global scale.

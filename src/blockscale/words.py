@@ -1,7 +1,8 @@
-"""Sizes in words, in powers of 1000, as downloads and disks are measured."""
+"""Sizes, counts and lists in words."""
 
 
 def format_size(nbytes: float) -> str:
+    """In powers of 1000, as downloads and disks are measured."""
     if nbytes < 1000:
         return f"{nbytes:.0f} B"
     for unit in ("kB", "MB", "GB"):
@@ -14,3 +15,13 @@ def format_size(nbytes: float) -> str:
 def axis_unit(largest: float) -> tuple[str, float]:
     """The unit for a chart of models' sizes, and its bytes."""
     return ("GB", 1e9) if largest >= 1e9 else ("MB", 1e6)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some_of(names: list[str], limit: int = 3) -> str:
+    """The first few names, for a message."""
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more

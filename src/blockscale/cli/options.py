@@ -1,6 +1,7 @@
-"""Options that the commands which run a model share."""
+"""Options that commands share."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +22,14 @@ def _together(*options: Decorator) -> Decorator:
     return decorate
 
 
-loading_options = _together(
-    click.option("--revision", metavar="REV", help="A branch, tag or commit of a hub repository."),
-    click.option(
-        "--threads", type=click.IntRange(1, 1024), metavar="N", help="[default: every available core]"
-    ),
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+force_option = click.option("--force", is_flag=True, help="Replace the output if it exists.")
+revision_option = click.option(
+    "--revision", metavar="REV", help="A branch, tag or commit of a hub repository."
 )
+_threads_option = partial(click.option, "--threads", metavar="N", help="[default: every available core]")
+threads_option = _threads_option(type=int)  # the job checks it
+loading_options = _together(revision_option, _threads_option(type=click.IntRange(1, 1024)))
 generation_options = _together(
     click.option("-n", "--max-tokens", type=COUNT, metavar="N", help="[default: until the model stops]"),
     click.option("--temperature", "--temp", type=float, metavar="T", help="0 is greedy.  [default: 0.8]"),
