@@ -49,8 +49,7 @@ def block_multiplier(types: Types, base_m: int, base_n: int, b_in_place: bool) -
         """Rows past the last repeat it."""
         line = b[0] + word * b[1]
         right = [
-            load(line + j) if columns is None else load_first(line + j, columns - j)
-            for j in range(0, base_n, lanes)
+            load_first(line + j, None if columns is None else columns - j) for j in range(0, base_n, lanes)
         ]
         for i in range(base_m):
             left = splat((a[0] + minimum(i, rows - 1) * a[1])[word * a[2]])

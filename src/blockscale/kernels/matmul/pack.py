@@ -20,7 +20,6 @@ from blockscale.simd.vector import (
     bitcast,
     compiled,
     convert,
-    load,
     load_first,
     maximum,
     minimum,
@@ -35,10 +34,6 @@ from blockscale.simd.vector import (
 )
 
 Source = tuple[Ptr, int, int, int]  # the operand, its stride, and the address and stride of MXFP8 scales
-
-
-def _load(p: Ptr, count: Vec | None, lanes: int | None = None) -> Vec:
-    return load(p, lanes) if count is None else load_first(p, count, lanes)
 
 
 def _decode_mxfp8(codes: Vec, scale: Vec, dtype: str) -> Vec:
@@ -64,15 +59,15 @@ def word_reader(operand: Operand, k_per_word: int) -> Callable[..., Vec]:
         at = outer * stride + k if operand.along_k else k * stride + outer
         if operand.dtype not in ELEMENTS:
             scale = pointer(scales, U8)[outer * scale_stride + k // 32]
-            return _decode_mxfp8(_load(start + at, count), scale, operand.dtype)
+            return _decode_mxfp8(load_first(start + at, count), scale, operand.dtype)
         if k_per_word == 1:
-            return _load(pointer(start, ELEMENTS[operand.dtype]) + at, count)
+            return load_first(pointer(start, ELEMENTS[operand.dtype]) + at, count)
         halves = pointer(start, U16) + at
         if operand.along_k:
-            return bitcast(_load(halves, count, 2 * native_lanes()), F32)
+            return bitcast(load_first(halves, count, 2 * native_lanes()), F32)
         has_next = k_left > 1
-        following = where(has_next, convert(_load(halves + where(has_next, stride, 0), count), U32), 0)
-        return bitcast(convert(_load(halves, count), U32) | following << 16, F32)
+        following = where(has_next, convert(load_first(halves + where(has_next, stride, 0), count), U32), 0)
+        return bitcast(convert(load_first(halves, count), U32) | following << 16, F32)
 
     return read
 

@@ -32,7 +32,6 @@ from blockscale.simd.vector import (
     gather,
     lane,
     lane_numbers,
-    load,
     load_first,
     maximum,
     minimum,
@@ -86,14 +85,12 @@ class _Walker:
             """A `count` of None is a whole vector."""
             if walk.gathers:
                 return convert(gather(x + i * stride, stride, lanes if count is None else count), working)
-            return convert(load(x + i) if count is None else load_first(x + i, count), working)
+            return convert(load_first(x + i, count), working)
 
         @traced
         def put(out: Ptr, stride: Vec, i: Vec, count: Vec | None, v: Vec) -> None:
             if walk.scatters:
                 scatter(out + i * stride, stride, v, lanes if count is None else count)
-            elif count is None:
-                store(out + i, v)
             else:
                 store_first(out + i, v, count)
 
@@ -154,17 +151,17 @@ class AlongWalker(_Walker):
     def applier(self) -> Callable[..., None]:
         fetch, put, operation, lanes = self.fetch, self.put, self.operation, native_lanes()
         is_scan, is_affine, kept_terms = operation.is_scan, operation.is_affine, self.kept_terms
-        mapped, last_lane = self.mapped, traced(lambda v: splat(lane(v, lanes - 1), F64))
+        working, mapped, last_lane = (
+            self.working,
+            self.mapped,
+            traced(lambda v: splat(lane(v, lanes - 1), F64)),
+        )
 
         @traced
         def running_sums(v: Vec) -> Vec:
             for distance in (2**i for i in range(lanes.bit_length() - 1)):
                 v += shuffle(splat(0.0, v.element), v, range(lanes - distance, 2 * lanes - distance))
             return v
-
-        @traced
-        def coefficients(p: Ptr, i: Vec, count: Vec | None) -> Vec:
-            return convert(load(p + i) if count is None else load_first(p + i, count), self.working)
 
         @compiled
         def apply_once(
@@ -176,8 +173,8 @@ class AlongWalker(_Walker):
                 a[0] = last_lane(v)
             if is_affine:
                 weight, bias = affine
-                v = v * coefficients(weight, i, count) if address(weight) else v
-                v = v + coefficients(bias, i, count) if address(bias) else v
+                v = v * convert(load_first(weight + i, count), working) if address(weight) else v
+                v = v + convert(load_first(bias + i, count), working) if address(bias) else v
             put(out, record[LANE_OUT_STRIDE], i, count, v)
 
         @compiled

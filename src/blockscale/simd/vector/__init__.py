@@ -6,7 +6,6 @@ from blockscale.simd.vector.arithmetic import (
     any_lane,
     bitcast,
     clamp,
-    convert,
     is_finite,
     lane_numbers,
     maximum,
@@ -39,7 +38,6 @@ from blockscale.simd.vector.memory import (
 )
 from blockscale.simd.vector.products import dot_bf16_pairs, dot_bytes, narrow_to_bf16_pair
 from blockscale.simd.vector.shuffles import (
-    concatenate,
     fold,
     lane,
     lanes_of,
@@ -65,5 +63,5 @@ from blockscale.simd.vector.values import (
     Element,
     Vec,
     building,
-    constant,
+    convert,
 )

@@ -12,7 +12,6 @@ from blockscale.simd.vector.values import (
     alike,
     building,
     call_llvm,
-    cast,
     coerce,
     constant,
     llvm_type,
@@ -37,12 +36,6 @@ def splat(value: Operand, element: Element = F32, lanes: int | None = None) -> V
 def lane_numbers(lanes: int | None = None) -> Vec:
     lanes = lanes or native_lanes()
     return constant(list(range(lanes)), I32, lanes)
-
-
-@traced
-def convert(v: Vec, element: Element) -> Vec:
-    """By value. A float becomes an integer by truncation, and must be within its range."""
-    return cast(v, element)
 
 
 @traced

@@ -29,8 +29,8 @@ from blockscale.simd.vector.values import (
     Value,
     Vec,
     building,
-    cast,
     coerce,
+    convert,
     llvm_type,
 )
 
@@ -92,7 +92,7 @@ def _to_numba(result: Any) -> tuple[types.Type, ir.Value]:
     if not isinstance(result, Vec) or result.lanes:
         return ValueType(type(result), result.element, result.lanes), result.value
     if result.element not in _SCALARS:  # Numba's narrow integers promote in surprising ways
-        result = cast(result, I64)
+        result = convert(result, I64)
     return _SCALARS[result.element], result.value
 
 
@@ -207,3 +207,4 @@ for _name in ("add", "sub", "mul", "truediv", "and_", "or_", "xor", "lshift", "r
 for _name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "invert", "getitem", "setitem"):
     _register_traced(getattr(operator, _name), getattr(operator, _name), only_ours=True)
 _register_traced(abs, abs, only_ours=True)
+traced(convert)  # values.py lies below this module, and cannot say so itself

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from blockscale.simd.vector.arithmetic import bitcast, convert, maximum, multiply_add, where
+from blockscale.simd.vector.arithmetic import bitcast, maximum, multiply_add, where
 from blockscale.simd.vector.bridge import traced
-from blockscale.simd.vector.values import F32, F64, I16, I32, I64, Vec, building, call_llvm, constant
+from blockscale.simd.vector.values import F32, F64, I16, I32, I64, Vec, building, call_llvm, constant, convert
 
 # By type: its integer twin, mantissa bits, exponent bias, and a polynomial for exp within ±ln(2)/2.
 _PRECISIONS = {

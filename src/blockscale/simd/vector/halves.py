@@ -2,9 +2,9 @@
 
 from llvmlite import ir
 
-from blockscale.simd.vector.arithmetic import bitcast, convert, minimum, where
+from blockscale.simd.vector.arithmetic import bitcast, minimum, where
 from blockscale.simd.vector.bridge import traced
-from blockscale.simd.vector.values import BF16, F32, U16, U32, Element, Vec, building, llvm_type
+from blockscale.simd.vector.values import BF16, F32, U16, U32, Element, Vec, building, convert, llvm_type
 
 
 def _half_type(lanes: int) -> ir.Type | None:

@@ -21,9 +21,9 @@ from blockscale.simd.vector.values import (
     Vec,
     building,
     call_llvm,
-    cast,
     coerce,
     constant,
+    convert,
     llvm_type,
 )
 
@@ -67,7 +67,7 @@ def read(p: Ptr, lanes: int, count: Operand | None = None) -> Vec:
 
 def _in_memory_form(value: Operand, element: Element, lanes: int) -> Vec:
     computed = F32 if element in (F16, BF16) else element
-    v = coerce(cast(value, computed) if isinstance(value, Vec) else value, computed, lanes)
+    v = coerce(convert(value, computed) if isinstance(value, Vec) else value, computed, lanes)
     return v if computed == element else narrow(v, element)
 
 
@@ -92,8 +92,8 @@ def load(p: Ptr, lanes: int | None = None) -> Vec:
 
 
 @traced
-def load_first(p: Ptr, count: Operand, lanes: int | None = None) -> Vec:
-    """Only the first `count` lanes touch memory; the others are 0."""
+def load_first(p: Ptr, count: Operand | None, lanes: int | None = None) -> Vec:
+    """Only the first `count` lanes touch memory; the others are 0. A `count` of None is a whole vector."""
     return read(p, lanes or native_lanes(), count)
 
 
@@ -104,12 +104,12 @@ def store(p: Ptr, v: Vec) -> None:
 
 
 @traced
-def store_first(p: Ptr, v: Vec, count: Operand) -> None:
+def store_first(p: Ptr, v: Vec, count: Operand | None) -> None:
     write(p, v, v.lanes, count)
 
 
 def _addresses(p: Ptr, stride: Operand, lanes: int) -> ir.Value:
-    offsets = cast(lane_numbers(lanes), I64) * (coerce(stride, I64, 0) * (p.element.bits // 8))
+    offsets = convert(lane_numbers(lanes), I64) * (coerce(stride, I64, 0) * (p.element.bits // 8))
     return building.builder.inttoptr((offsets + address(p)).value, ir.VectorType(_BYTES, lanes))
 
 

@@ -23,14 +23,6 @@ def lanes_of(v: Vec, start: int, count: int) -> Vec:
     return shuffle(v, v, range(start, start + count))
 
 
-def concatenate(parts: Sequence[Vec]) -> Vec:
-    """A power-of-two number of equal vectors, end to end."""
-    if len(parts) == 1:
-        return parts[0]
-    a, b = concatenate(parts[: len(parts) // 2]), concatenate(parts[len(parts) // 2 :])
-    return shuffle(a, b, range(2 * a.lanes))
-
-
 def fold(v: Vec, combine: Callable[[Vec, Vec], Vec]) -> Vec:
     """Combine all lanes into a scalar, by halves."""
     while v.lanes > 1:

@@ -196,7 +196,7 @@ def constant(number: Any, element: Element, lanes: int) -> Vec:
     return Vec(element, lanes, ir.Constant(llvm_type(element, lanes), numbers if lanes else numbers[0]))
 
 
-def cast(v: Vec, element: Element) -> Vec:
+def convert(v: Vec, element: Element) -> Vec:
     """Convert by value. A float becomes an integer by truncation, and must be within its range."""
     source, builder, target = v.element, building.builder, llvm_type(element, v.lanes)
     if source.is_float != element.is_float:
@@ -222,7 +222,7 @@ def coerce(operand: Operand, element: Element, lanes: int) -> Vec:
         if (operand.element, operand.lanes) != (element, lanes):
             raise TypeError(f"{operand.lanes} of {operand.element} where {lanes} of {element} are needed")
         return operand
-    scalar = cast(operand, element)
+    scalar = convert(operand, element)
     if not lanes:
         return scalar
     blank = ir.Constant(llvm_type(element, lanes), ir.Undefined)
