@@ -108,7 +108,7 @@ class BlockFormat(Format):
 
     group_size: int
 
-    kernels: ClassVar[str]  # the module of blockscale.kernels.codecs with the fast steps
+    kernels: ClassVar[str]  # the module of blockscale.kernels.codecs with the fast codec
     scale_bits: ClassVar[int] = 0  # of a group's whole multiple of the block's scale, where it has one
     has_search: ClassVar[bool] = False  # is there a better encoder than llama.cpp's?
 

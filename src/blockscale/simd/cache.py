@@ -65,9 +65,9 @@ def write_quietly(path: Path, content: bytes) -> None:
 @functools.lru_cache(maxsize=_KERNELS_IN_MEMORY)
 def _load(builder: str, constants: tuple[Hashable, ...], isa: Isa) -> Kernel:
     module, function = f"blockscale.{builder}".split(":")
-    # No import statement leads to the compiler, or to the steps that a format names.
-    steps = [f"blockscale.kernels.codecs.{fmt.kernels}" for fmt in constants if hasattr(fmt, "kernels")]
-    sources = source_digest(module, "blockscale.simd.compiler", *steps)
+    # No import statement leads to the compiler, or to the codec that a format names.
+    codecs = [f"blockscale.kernels.codecs.{fmt.kernels}" for fmt in constants if hasattr(fmt, "kernels")]
+    sources = source_digest(module, "blockscale.simd.compiler", *codecs)
     identity = (builder, isa, constants, llvmlite.__version__, sources)
     path = cache_folder() / "kernels" / hashlib.sha256(repr(identity).encode()).hexdigest()[:40]
     code = _read(path)

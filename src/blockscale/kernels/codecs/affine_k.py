@@ -1,11 +1,11 @@
-"""Steps of Q4_K and Q5_K."""
+"""The codec of Q4_K and Q5_K."""
 
 from collections.abc import Callable
 
 from blockscale.formats.fitting import WEIGHTED_TRIALS
 from blockscale.formats.kquants import AffineKFormat
+from blockscale.kernels.codecs.family import Codec, weigh
 from blockscale.kernels.codecs.fitting import fit_affine, fit_positive, highest, round_even
-from blockscale.kernels.codecs.steps import Steps, weigh
 from blockscale.kernels.codecs.tile import Tile, quad_of
 from blockscale.simd.vector import (
     F16,
@@ -44,11 +44,8 @@ def _round_to_6_bits(values: Ptr, _: Ptr, codes: Ptr) -> Vec:
     return high / 63
 
 
-class FamilySteps(Steps):
+class FamilyCodec(Codec[AffineKFormat]):
     needs_row_variance = False
-
-    def __init__(self, fmt: AffineKFormat) -> None:
-        self.fmt = fmt
 
     def quad(self, tile: Tile, quad: int) -> Vec:
         low = tile.plane("codes", 4, 32, quad)

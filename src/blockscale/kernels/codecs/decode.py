@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from blockscale.formats import BlockFormat
-from blockscale.kernels.codecs.steps import Steps, steps_for
+from blockscale.kernels.codecs.family import Codec, codec_for
 from blockscale.kernels.codecs.tile import Tile, block_copier
 from blockscale.simd.vector import (
     F32,
@@ -24,18 +24,18 @@ from blockscale.simd.vector import (
 )
 
 
-def tile_decoder(steps: Steps) -> Callable[..., None]:
+def tile_decoder(codec: Codec) -> Callable[..., None]:
     """Compiled `decode(tile, values)`, with a vector of `values` for each position in the block."""
-    fmt = steps.fmt
+    fmt = codec.fmt
     quad_count, groups, group_quads = fmt.block_size // 4, fmt.groups, fmt.group_size // 4
 
     @traced
     def unpack(start: Ptr, quads: Ptr, scales: Ptr, offsets: Ptr) -> None:
         tile = Tile(fmt, start)
         for quad in range(quad_count):
-            quads[quad] = steps.quad(tile, quad)
+            quads[quad] = codec.quad(tile, quad)
         for group in range(groups):
-            scales[group], offset = steps.scale(tile, group)
+            scales[group], offset = codec.scale(tile, group)
             offsets[group] = -0.0 if offset is None else offset  # adding -0 changes nothing
 
     @traced
@@ -56,7 +56,7 @@ def tile_decoder(steps: Steps) -> Callable[..., None]:
 
 
 def decoder(fmt: BlockFormat) -> Callable[..., None]:
-    decode_tile, copy_in = tile_decoder(steps_for(fmt)), block_copier(fmt, to_tile=True)
+    decode_tile, copy_in = tile_decoder(codec_for(fmt)), block_copier(fmt, to_tile=True)
     lanes, block_size, block_bytes = native_lanes(), fmt.block_size, fmt.block_bytes
 
     @traced

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from blockscale.formats import BlockFormat
 from blockscale.kernels.codecs.decode import tile_decoder
-from blockscale.kernels.codecs.steps import steps_for
+from blockscale.kernels.codecs.family import codec_for
 from blockscale.kernels.codecs.tile import block_copier
 from blockscale.simd.vector import (
     BF16,
@@ -45,11 +45,11 @@ def _transpose(x: Ptr) -> None:
 
 
 def encoder(fmt: BlockFormat, weighted: bool, search: bool) -> Callable[..., None]:
-    steps = steps_for(fmt)
-    encode_tile, decode_tile = steps.encoder(weighted, search), tile_decoder(steps)
+    codec = codec_for(fmt)
+    encode_tile, decode_tile = codec.encoder(weighted, search), tile_decoder(codec)
     copy_out = block_copier(fmt, to_tile=False)
     lanes, block_size, block_bytes = native_lanes(), fmt.block_size, fmt.block_bytes
-    needs_variance, skips_non_finite = weighted and steps.needs_row_variance, steps.variance_skips_non_finite
+    needs_variance, skips_non_finite = weighted and codec.needs_row_variance, codec.variance_skips_non_finite
 
     @compiled
     def load_block(

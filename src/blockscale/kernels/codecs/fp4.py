@@ -1,11 +1,11 @@
-"""Steps of MXFP4 and NVFP4."""
+"""The codec of MXFP4 and NVFP4."""
 
 from collections.abc import Callable
 
 from blockscale.formats.fp4 import LEVELS, Fp4Format
+from blockscale.kernels.codecs.family import Codec, weigh
 from blockscale.kernels.codecs.fitting import peak
 from blockscale.kernels.codecs.minifloat import halved_e4m3, round_on_widening_grid
-from blockscale.kernels.codecs.steps import Steps, weigh
 from blockscale.kernels.codecs.tile import Tile, quad_of
 from blockscale.simd.vector import (
     F32,
@@ -43,10 +43,7 @@ def _level(t: Vec) -> Vec:
     return where(t > 10, 12.0, round_on_widening_grid(minimum(t, 8.0), 4))
 
 
-class FamilySteps(Steps):
-    def __init__(self, fmt: Fp4Format) -> None:
-        self.fmt = fmt
-
+class FamilyCodec(Codec[Fp4Format]):
     def quad(self, tile: Tile, quad: int) -> Vec:
         codes = bitcast(tile.plane("codes", 4, self.fmt.group_size // 2, quad), U8)
         return bitcast(lookup([level + self.fmt.zero_point for level in LEVELS], codes), U32)

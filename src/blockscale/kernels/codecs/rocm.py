@@ -1,11 +1,11 @@
-"""Steps of the ROCmFP4 and ROCmFPX types."""
+"""The codec of the ROCmFP4 and ROCmFPX types."""
 
 from collections.abc import Callable
 
 from blockscale.formats.rocm import LAST_SCALE, RocmFormat
+from blockscale.kernels.codecs.family import Codec
 from blockscale.kernels.codecs.minifloat import halved_e4m3, nearest_halved_e4m3
 from blockscale.kernels.codecs.rocm_search import KNEES, NO_SCALE, nearest_level, scale_search
-from blockscale.kernels.codecs.steps import Steps
 from blockscale.kernels.codecs.tile import Tile, quad_of
 from blockscale.simd.vector import (
     F16,
@@ -33,9 +33,9 @@ from blockscale.simd.vector import (
 )
 
 
-class FamilySteps(Steps):
+class FamilyCodec(Codec[RocmFormat]):
     def __init__(self, fmt: RocmFormat) -> None:
-        self.fmt = fmt
+        super().__init__(fmt)
         self.variance_skips_non_finite = fmt.bits != 4
         self.is_linear = fmt.bits > 4
 

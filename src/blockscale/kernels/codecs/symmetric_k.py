@@ -1,10 +1,10 @@
-"""Steps of Q6_K."""
+"""The codec of Q6_K."""
 
 from collections.abc import Callable
 
 from blockscale.formats.kquants import SymmetricKFormat
+from blockscale.kernels.codecs.family import Codec
 from blockscale.kernels.codecs.fitting import NEGLIGIBLE, fit_symmetric, peak, round_even
-from blockscale.kernels.codecs.steps import Steps
 from blockscale.kernels.codecs.tile import Tile, quad_of
 from blockscale.simd.vector import (
     F16,
@@ -25,11 +25,8 @@ from blockscale.simd.vector import (
 )
 
 
-class FamilySteps(Steps):
+class FamilyCodec(Codec[SymmetricKFormat]):
     needs_row_variance = False
-
-    def __init__(self, fmt: SymmetricKFormat) -> None:
-        self.fmt = fmt
 
     def quad(self, tile: Tile, quad: int) -> Vec:
         return tile.plane("codes", 4, 64, quad) | (tile.plane("high", 2, 32, quad) << 4)

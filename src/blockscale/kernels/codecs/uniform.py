@@ -1,11 +1,11 @@
-"""Steps of Q4_0, Q4_1, Q5_0, Q5_1 and Q8_0."""
+"""The codec of Q4_0, Q4_1, Q5_0, Q5_1 and Q8_0."""
 
 from collections.abc import Callable
 
 from blockscale.formats.fitting import WEIGHTED_TRIALS
 from blockscale.formats.uniform import UniformFormat
+from blockscale.kernels.codecs.family import Codec, weigh
 from blockscale.kernels.codecs.fitting import extent, fit_affine, fit_symmetric, peak
-from blockscale.kernels.codecs.steps import Steps, weigh
 from blockscale.kernels.codecs.tile import Tile, quad_of
 from blockscale.simd.vector import (
     I32,
@@ -32,10 +32,7 @@ def _truncate(v: Vec) -> Vec:
     return convert(where(abs(v) < 2.0**31, v, 0.0), I32)
 
 
-class FamilySteps(Steps):
-    def __init__(self, fmt: UniformFormat) -> None:
-        self.fmt = fmt
-
+class FamilyCodec(Codec[UniformFormat]):
     def quad(self, tile: Tile, quad: int) -> Vec:
         if self.fmt.bits == 8:
             return tile["codes", quad] ^ 0x80808080

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from blockscale.formats import BlockFormat, FloatFormat, Format
-from blockscale.kernels.codecs.steps import steps_for
+from blockscale.kernels.codecs.family import codec_for
 from blockscale.kernels.codecs.tile import Tile
 from blockscale.kernels.linear.layout import (
     CORRECTIONS,
@@ -104,7 +104,7 @@ def _float_multiplier(fmt: FloatFormat, tokens: int) -> Callable[..., None]:
 
 
 def _block_multiplier(fmt: BlockFormat, shape: TileShape) -> Callable[..., None]:
-    steps, lanes, tokens = steps_for(fmt), native_lanes(), shape.tokens
+    codec, lanes, tokens = codec_for(fmt), native_lanes(), shape.tokens
     size_of_record = record_bytes(fmt)
     block_size, group_size, groups, quads = fmt.block_size, fmt.group_size, fmt.groups, fmt.group_size // 4
     tile_bytes, count = lanes * fmt.block_bytes, tokens * ROW_TILES
@@ -115,7 +115,7 @@ def _block_multiplier(fmt: BlockFormat, shape: TileShape) -> Callable[..., None]
     def decode_group(tiles: Ptr, group: int) -> list[Group]:
         band = [Tile(fmt, tiles + i * tile_bytes) for i in range(ROW_TILES)]
         return [
-            ([steps.quad(tile, group * quads + q) for q in range(quads)], *steps.scale(tile, group))
+            ([codec.quad(tile, group * quads + q) for q in range(quads)], *codec.scale(tile, group))
             for tile in band
         ]
 

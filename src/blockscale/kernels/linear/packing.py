@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from blockscale.formats import BlockFormat, FloatFormat
-from blockscale.kernels.codecs.steps import steps_for
+from blockscale.kernels.codecs.family import codec_for
 from blockscale.kernels.codecs.tile import Tile, block_copier
 from blockscale.kernels.linear.layout import ROW_TILES
 from blockscale.simd.vector import (
@@ -25,7 +25,7 @@ from blockscale.simd.vector import (
 
 def block_packer(fmt: BlockFormat) -> Callable[..., int]:
     copy, lanes, block_bytes = block_copier(fmt, to_tile=True), native_lanes(), fmt.block_bytes
-    is_invalid = traced(lambda tile: any_lane(steps_for(fmt).invalid(Tile(fmt, tile))))
+    is_invalid = traced(lambda tile: any_lane(codec_for(fmt).invalid(Tile(fmt, tile))))
 
     def pack(data: Ptr, rows: int, columns: int, blocks: int, tiles: Ptr) -> int:
         """Rows past the last repeat it. Returns whether any block is invalid."""

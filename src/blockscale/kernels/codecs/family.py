@@ -3,19 +3,23 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any
+from typing import Generic, TypeVar
 
 from blockscale.formats import BlockFormat
 from blockscale.kernels.codecs.tile import Tile
 from blockscale.simd.vector import Ptr, Vec, compiled, is_finite, sqrt
 
+Family = TypeVar("Family", bound=BlockFormat)
 
-class Steps(ABC):
+
+class Codec(ABC, Generic[Family]):
     """The decode step is `quad` and `scale`, which are traced. The encode step is `encoder`."""
 
-    fmt: Any
     needs_row_variance = True  # when there is an importance vector
     variance_skips_non_finite = False
+
+    def __init__(self, fmt: Family) -> None:
+        self.fmt = fmt
 
     @abstractmethod
     def quad(self, tile: Tile, quad: int) -> Vec:
@@ -34,9 +38,9 @@ class Steps(ABC):
         """Compiled `encode(x, importance, row_variance, tile)`, for the block's vectors `x`."""
 
 
-def steps_for(fmt: BlockFormat) -> Steps:
-    """`fmt` must be one of the builder's constants, or the cache would miss an edit to its steps."""
-    return import_module(f"blockscale.kernels.codecs.{fmt.kernels}").FamilySteps(fmt)
+def codec_for(fmt: BlockFormat) -> Codec:
+    """`fmt` must be one of the builder's constants, or the cache would miss an edit to its codec."""
+    return import_module(f"blockscale.kernels.codecs.{fmt.kernels}").FamilyCodec(fmt)
 
 
 @compiled
