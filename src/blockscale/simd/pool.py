@@ -33,8 +33,8 @@ class Launch(NamedTuple):
     arguments: tuple[int | float, ...]
     grain: int = 1
 
-    def run(self, threads: int | None = None) -> None:
-        parallel(self.kernel, self.items, *self.arguments, grain=self.grain, threads=threads)
+    def run(self) -> None:
+        parallel(self.kernel, self.items, *self.arguments, grain=self.grain)
 
 
 def parallel(

@@ -86,13 +86,11 @@ class PackedMatrix:
         arguments = *self._weights, 0, address_of(records), address_of(out), address_of(groups)
         return Launch(kernel, len(groups) * self.bands, arguments, self._grain(shape.tokens))
 
-    def multiply(
-        self, x: np.ndarray, bias: np.ndarray | None, out: np.ndarray, threads: int | None = None
-    ) -> None:
+    def multiply(self, x: np.ndarray, bias: np.ndarray | None, out: np.ndarray) -> None:
         shape = tile_shape(len(x), self.isa)
         records = aligned_bytes(self.activation_bytes(len(x), shape))
-        self.activation_step(x, shape, records).run(threads)
-        self.product_step(records, shape, bias, out).run(threads)
+        self.activation_step(x, shape, records).run()
+        self.product_step(records, shape, bias, out).run()
 
     def _kernel(self, builder: str, *constants: Format | TileShape | str | bool) -> Kernel:
         return load_kernel(f"kernels.linear.{builder}", *constants, isa=self.isa)

@@ -114,9 +114,9 @@ def _addresses(p: Ptr, stride: Operand, lanes: int) -> ir.Value:
 
 
 @traced
-def gather(p: Ptr, stride: Operand, count: Operand, lanes: int | None = None) -> Vec:
+def gather(p: Ptr, stride: Operand, count: Operand) -> Vec:
     """`load_first` for elements that lie `stride` apart."""
-    lanes = lanes or native_lanes()
+    lanes = native_lanes()
     zeros = constant(0, U16 if p.element in (F16, BF16) else p.element, lanes)
     arguments = _addresses(p, stride, lanes), _first(count, lanes), zeros.value
     v = zeros.like(call_llvm(f"llvm.masked.gather.{zeros.suffix}.v{lanes}p0", zeros.value.type, *arguments))

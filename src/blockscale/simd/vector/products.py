@@ -69,21 +69,18 @@ class _Bfloat(ir.Type):
     def _to_string(self) -> str:
         return "bfloat"
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Bfloat)
 
-    def __hash__(self) -> int:
-        return hash(_Bfloat)
+_BFLOAT = _Bfloat()
 
 
 def narrow_to_bf16_pair(low: Vec, high: Vec) -> Vec:
     """Two vectors as one of bf16 patterns. Needs avx512bf16, which makes subnormal numbers 0."""
-    kind, lanes = ir.VectorType(_Bfloat(), 2 * low.lanes), 2 * low.lanes
+    kind, lanes = ir.VectorType(_BFLOAT, 2 * low.lanes), 2 * low.lanes
     both = call_llvm("llvm.x86.avx512bf16.cvtne2ps2bf16.512", kind, high.value, low.value)
     return Vec(U16, lanes, building.builder.bitcast(both, llvm_type(U16, lanes)))
 
 
 def dot_bf16_pairs(total: Vec, a: Vec, b: Vec) -> Vec:
     """`total` plus both products in each lane. Needs avx512bf16, which treats subnormal numbers as 0."""
-    pairs = [building.builder.bitcast(v.value, ir.VectorType(_Bfloat(), 2 * total.lanes)) for v in (a, b)]
+    pairs = [building.builder.bitcast(v.value, ir.VectorType(_BFLOAT, 2 * total.lanes)) for v in (a, b)]
     return total.like(call_llvm("llvm.x86.avx512bf16.dpbf16ps.512", total.value.type, total.value, *pairs))

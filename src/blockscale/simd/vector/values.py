@@ -40,15 +40,7 @@ F16, BF16, F32, F64 = Element("h", 16), Element("b", 16), Element("f", 32), Elem
 I8, I16, I32, I64 = (Element("i", bits) for bits in (8, 16, 32, 64))
 BOOL, U8, U16, U32 = (Element("u", bits) for bits in (1, 8, 16, 32))
 # By NumPy's name for the type.
-ELEMENTS = {
-    "float16": F16,
-    "bfloat16": BF16,
-    "float32": F32,
-    "float64": F64,
-    "int8": I8,
-    "uint8": U8,
-    "int64": I64,
-}
+ELEMENTS = {"float16": F16, "bfloat16": BF16, "float32": F32, "float64": F64, "int8": I8, "uint8": U8}
 
 
 def llvm_type(element: Element, lanes: int) -> ir.Type:
