@@ -60,6 +60,9 @@ class Format:
             )
         return columns // self.block_size * self.block_bytes
 
+    def columns_in(self, row_bytes: int) -> int:
+        return row_bytes // self.block_bytes * self.block_size
+
     def blocks(self, data: np.ndarray) -> np.ndarray:
         """The stored bytes as a flat array of records."""
         return np.ascontiguousarray(data).reshape(-1).view(np.uint8).view(self.layout)
@@ -155,7 +158,7 @@ class BlockFormat(Format):
             values = levels.reshape(-1, self.groups, self.group_size).astype(np.float32) * scales[..., None]
             if offsets is not None:
                 values += offsets[..., None]
-        return values.reshape(len(data), data.shape[1] // self.block_bytes * self.block_size)
+        return values.reshape(len(data), self.columns_in(data.shape[1]))
 
     def join(self, **fields: np.ndarray) -> np.ndarray:
         """Block records from one array per field, each with a row per block."""

@@ -60,7 +60,7 @@ def decode_rows(data: np.ndarray, fmt: Format, *, out: np.ndarray | None = None)
     """Stored rows, as bytes or floats, to float32 [rows, columns]. `out` must be contiguous."""
     data = np.ascontiguousarray(data).view(np.uint8)
     if out is None:
-        out = np.empty((len(data), data.shape[1] // fmt.block_bytes * fmt.block_size), np.float32)
+        out = np.empty((len(data), fmt.columns_in(data.shape[1])), np.float32)
     if isinstance(fmt, BlockFormat):
         kernel = load_kernel("kernels.codecs.decode:decoder", fmt)
         kernel(0, data.size // fmt.block_bytes, data.ctypes.data, out.ctypes.data)

@@ -29,7 +29,7 @@ def decode(data: Array | bytes, format: str) -> Array:
     """Decode [..., bytes per row] uint8 as [..., n] float32."""
     fmt = format_named(format)
     stored = as_stored_bytes(data, fmt)
-    columns = stored.shape[-1] // fmt.block_bytes * fmt.block_size
+    columns = fmt.columns_in(stored.shape[-1])
     rows = stored.reshape(math.prod(stored.shape[:-1]), stored.shape[-1])
     values = np.empty((len(rows), columns), np.float32)
     _for_slabs(values, lambda slab: decode_rows(rows[slab], fmt, out=values[slab]))

@@ -19,7 +19,7 @@ def linear(x: Any, weight: Any, *, bias: Array = None, dtype: DTypeLike = None, 
     Against a QuantizedTensor, x is rounded to 8 bits in blocks of 32, as in llama.cpp, and the weight is
     never dequantized. Two MXFP8Tensors multiply in their row-wise form. Plain arrays go to `matmul`.
     """
-    x_shape, weight_shape = _shape(x), _shape(weight)
+    x_shape, weight_shape = tuple(np.shape(x)), tuple(np.shape(weight))
     if len(weight_shape) != 2 or not x_shape or x_shape[-1] != weight_shape[1]:
         raise ValueError(
             f"cannot apply a weight of shape {weight_shape} to x of shape {x_shape}; "
@@ -36,10 +36,6 @@ def linear(x: Any, weight: Any, *, bias: Array = None, dtype: DTypeLike = None, 
     if isinstance(weight, QuantizedTensor):
         return _against_packed(x, weight, bias, dtype, out)
     return matmul(x, same_kind(as_array(weight, "weight").T, weight), bias=bias, dtype=dtype, out=out)
-
-
-def _shape(operand: Any) -> tuple[int, ...]:
-    return tuple(operand.shape) if hasattr(operand, "shape") else np.shape(operand)
 
 
 def _between_mxfp8(x: MXFP8Tensor, weight: MXFP8Tensor, bias: Array, dtype: DTypeLike, out: Array) -> Array:

@@ -26,10 +26,7 @@ class QuantizedTensor:
         self._format = format_named(format)
         stored = as_stored_bytes(data, self._format)
         self._data = same_kind(stored, data)
-        self._shape = (
-            *stored.shape[:-1],
-            stored.shape[-1] // self._format.block_bytes * self._format.block_size,
-        )
+        self._shape = (*stored.shape[:-1], self._format.columns_in(stored.shape[-1]))
         self._tensor_scale = None if tensor_scale is None else float(np.float32(tensor_scale))
         self._packed: PackedMatrix | None = None
 

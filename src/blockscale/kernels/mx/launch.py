@@ -8,6 +8,7 @@ import numpy as np
 from blockscale.formats import FLOAT_FORMATS
 from blockscale.formats.microscaling import MicroFormat, ScaleLayout, ScaleRule, scale_layout, scale_values
 from blockscale.kernels.mx import BLOCK, STRIP, TILE_ROWS
+from blockscale.simd.buffers import address_of
 from blockscale.simd.cache import load_kernel
 from blockscale.simd.pool import parallel
 
@@ -32,9 +33,8 @@ def quantize(
         for scales, columnwise in ((row_scales, False), (column_scales, True))
     )
     outputs = row_data, row_scales, row_layout, column_data, column_scales, column_layout
-    addresses = (0 if output is None else output.ctypes.data for output in outputs)
     kernel = load_kernel("kernels.mx.quantize:quantizer", _FLOATS[x.dtype], fmt)
-    parallel(kernel, rows, x.ctypes.data, columns, *rule, *addresses, grain=_grain(columns))
+    parallel(kernel, rows, x.ctypes.data, columns, *rule, *map(address_of, outputs), grain=_grain(columns))
 
 
 def cast_transpose(x: np.ndarray, fmt: MicroFormat, scales: np.ndarray, out: np.ndarray) -> None:
