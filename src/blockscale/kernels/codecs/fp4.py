@@ -76,7 +76,7 @@ class FamilyCodec(Codec[Fp4Format]):
         fmt = self.fmt
         block_size, size, groups = fmt.block_size, fmt.group_size, fmt.groups
         last, below, above = fmt.last_scale, fmt.search_below, fmt.search_above
-        value_of, plain_scale = traced(lambda e: self._scale_value(e)), traced(lambda a: self._plain_scale(a))
+        value_of, plain_scale = traced(self._scale_value), traced(self._plain_scale)
 
         @traced
         def pack(start: Ptr, codes: Ptr, scales: Ptr) -> None:

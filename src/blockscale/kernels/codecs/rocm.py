@@ -82,7 +82,7 @@ class FamilyCodec(Codec[RocmFormat]):
         # Without a level 0, only a weight of 0 can leave a non-finite value out of the error.
         uses_weights = weighted or 0 not in fmt.levels
         search_scale = scale_search(fmt, uses_weights)
-        code_of = traced(lambda x, inverse: self._code(x, inverse))
+        code_of = traced(self._code)
 
         @traced
         def pack(start: Ptr, codes: Ptr, scales: Ptr) -> None:

@@ -65,27 +65,22 @@ class _Parts:
     def __init__(self, fmt: RocmFormat, weighted: bool) -> None:
         self.fmt, self.weighted = fmt, weighted
 
-        @traced
-        def peak_weight(values: Ptr, w: Ptr, largest: Vec) -> Vec:
-            found = splat(0.0 if weighted else 1.0)
-            for i in range(fmt.group_size * weighted):
-                found = maximum(where(abs(values[i]) == largest, w[i], 0.0), found)
-            return found
+    def _peak_weight(self, values: Ptr, w: Ptr, largest: Vec) -> Vec:
+        found = splat(0.0 if self.weighted else 1.0)
+        for i in range(self.fmt.group_size * self.weighted):
+            found = maximum(where(abs(values[i]) == largest, w[i], 0.0), found)
+        return found
 
-        @traced
-        def may_descend(e: Vec, largest: Vec, weight: Vec, least: Vec) -> Vec:
-            """The largest value's clipping error alone can rule out a scale and all below."""
-            clipped = largest - halved_e4m3(e) * fmt.top
-            return (e >= 1) & ~((clipped > 0) & (weight * clipped * clipped > least))
+    def _may_descend(self, e: Vec, largest: Vec, weight: Vec, least: Vec) -> Vec:
+        """The largest value's clipping error alone can rule out a scale and all below."""
+        clipped = largest - halved_e4m3(e) * self.fmt.top
+        return (e >= 1) & ~((clipped > 0) & (weight * clipped * clipped > least))
 
-        @traced
-        def may_rise(e: Vec, start: Vec, least: Vec) -> Vec:
-            # Halving a scale above this gives a grid with every point that it used. Without a level 0
-            # that fails, but the error only grows once the scale has passed the largest value.
-            ceiling = maximum(start + 8, 15) if 0 in fmt.levels else start + 18
-            return e <= where(least < INFINITY, minimum(ceiling, LAST_SCALE), LAST_SCALE)
-
-        self.peak_weight, self.may_descend, self.may_rise = peak_weight, may_descend, may_rise
+    def _may_rise(self, e: Vec, start: Vec, least: Vec) -> Vec:
+        # Halving a scale above this gives a grid with every point that it used. Without a level 0
+        # that fails, but the error only grows once the scale has passed the largest value.
+        ceiling = maximum(start + 8, 15) if 0 in self.fmt.levels else start + 18
+        return e <= where(least < INFINITY, minimum(ceiling, LAST_SCALE), LAST_SCALE)
 
     def _term(self, value: Ptr, w: Ptr, scale: Vec, inverse: Vec, **hazards: bool) -> Vec:
         level = nearest_level(self.fmt, value[0] * inverse, **hazards)
@@ -94,8 +89,8 @@ class _Parts:
 
     def alternating(self) -> Search:
         """In the reference's order, 0, -1, 1, -2, 2, ..., on which FP6's result depends."""
-        size, peak_weight = self.fmt.group_size, self.peak_weight
-        may_descend, may_rise = self.may_descend, self.may_rise
+        size, peak_weight = self.fmt.group_size, traced(self._peak_weight)
+        may_descend, may_rise = traced(self._may_descend), traced(self._may_rise)
         wrapping_term = traced(
             lambda value, w, scale: self._term(value, w, scale, 1.0 / scale, may_wrap=True)
         )
@@ -167,7 +162,8 @@ class _Parts:
     def in_batches(self) -> Search:
         """For the types whose result is the true optimum, which a needless try cannot change."""
         try_clipping, try_above = self._batch(may_clip=True), self._batch(may_clip=False)
-        peak_weight, may_descend, may_rise = self.peak_weight, self.may_descend, self.may_rise
+        peak_weight = traced(self._peak_weight)
+        may_descend, may_rise = traced(self._may_descend), traced(self._may_rise)
 
         @compiled
         def search(values: Ptr, w: Ptr, largest: Vec, start: Vec) -> tuple[Vec, Vec]:

@@ -23,11 +23,6 @@ from blockscale.simd.vector import (
 
 
 @traced
-def _reciprocal(d: Vec) -> Vec:
-    return where(d == 0, 0.0, 1.0 / d)
-
-
-@traced
 def _truncate(v: Vec) -> Vec:
     return convert(where(abs(v) < 2.0**31, v, 0.0), I32)
 
@@ -75,7 +70,7 @@ class FamilyCodec(Codec[UniformFormat]):
                 d = (high - m) / top
             else:
                 m, d = splat(0.0), abs(peak(x, 32)) / 127 if is_byte else peak(x, 32) / -half
-            inverse = _reciprocal(d)
+            inverse = where(d == 0, 0.0, 1.0 / d)
             for i in range(32):
                 if is_byte:
                     codes[i] = _truncate(round_away(x[i] * inverse)) & 0xFF

@@ -71,6 +71,10 @@ class Grid(ABC):
             return _with_sign_of(t, _nearest_magnitude(abs(t), [level for level in levels if level >= 0]))
         return _nearest(t, levels)
 
+    def storable(self, v: Vec, unit: Vec, least: int) -> Vec:
+        """The nearest fp16, or in a K block the nearest multiple of `unit` from `least` up."""
+        return unit * _whole(clamp(v / unit, least, self.most)) if self.fmt.scale_bits else round_to(v, F16)
+
     def units(self, low: Vec, high: Vec) -> Pair:
         """Of which a block's scales and offsets are multiples: the largest of these over its groups."""
         return splat(0.0), splat(0.0)
@@ -105,9 +109,7 @@ class _SymmetricGrid(Grid):
 
     def candidate(self, number: Vec, low: Vec, high: Vec, units: Pair) -> Pair:
         scale = where(high > -low, high, low) / (self.low + 1.25 - splat(number) * 0.25)
-        if not self.fmt.scale_bits:
-            return round_to(scale, F16), splat(0.0)
-        return units[0] * _whole(clamp(scale / units[0], -self.most, self.most)), splat(0.0)
+        return self.storable(scale, units[0], -self.most), splat(0.0)
 
 
 class _AffineGrid(Grid):
@@ -120,16 +122,11 @@ class _AffineGrid(Grid):
     def candidate(self, number: Vec, low: Vec, high: Vec, units: Pair) -> Pair:
         if self.fmt.scale_bits:
             low = minimum(low, 0.0)
-        scale = (high - low) / (self.top - 0.5 + splat(number // 3) * 0.5)
-        scale = (
-            round_to(scale, F16)
-            if not self.fmt.scale_bits
-            else units[0] * _whole(clamp(scale / units[0], 0, self.most))
-        )
+        scale = self.storable((high - low) / (self.top - 0.5 + splat(number // 3) * 0.5), units[0], 0)
         offset = (high + low) * 0.5 + scale * (splat(number % 3) * 0.25 - 0.25 - self.top / 2)
         if not self.fmt.scale_bits:
             return scale, round_to(offset, F16)
-        return scale, -(units[1] * _whole(clamp(-offset / units[1], 0, self.most)))
+        return scale, -self.storable(-offset, units[1], 0)
 
 
 def grid_for(fmt: BlockFormat) -> Grid:

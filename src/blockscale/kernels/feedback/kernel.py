@@ -32,8 +32,7 @@ MAX_PANEL = 256
 def panel_rounder(fmt: BlockFormat) -> Callable[..., None]:
     grid, lanes, size = grid_for(fmt), native_lanes(), fmt.group_size
     candidates, block_size, has_units = grid.candidates, fmt.block_size, fmt.scale_bits > 0
-    level_of, units_of = traced(lambda t: grid.level(t)), traced(lambda low, high: grid.units(low, high))
-    candidate = traced(lambda number, low, high, units: grid.candidate(number, low, high, units))
+    level_of, units_of, candidate = traced(grid.level), traced(grid.units), traced(grid.candidate)
 
     @compiled
     def try_scale(

@@ -145,11 +145,18 @@ def _block_multiplier(fmt: BlockFormat, shape: TileShape) -> Callable[..., None]
     if not shape.unpacks:
         return _direct_multiplier(add_block, count, band_block_bytes, block_records)
 
+    def place(room: Ptr, group: int, row_tile: int) -> Ptr:
+        return room + (group * group_vectors + row_tile * group_vectors // ROW_TILES)
+
+    def unpacked(at: Ptr) -> Group:
+        levels = [vectors(at, U32)[q] for q in range(quads)]
+        return levels, at[quads], at[quads + 1] if fmt.has_offsets else None
+
     @traced
     def unpack_block(tiles: Ptr, room: Ptr) -> None:
         for group in range(groups):
             for i, (levels, scale, offset) in enumerate(decode_group(tiles, group)):
-                at = room + (group * group_vectors + i * group_vectors // ROW_TILES)
+                at = place(room, group, i)
                 for q, level in enumerate(levels):
                     vectors(at, U32)[q] = level
                 at[quads] = scale
@@ -160,18 +167,7 @@ def _block_multiplier(fmt: BlockFormat, shape: TileShape) -> Callable[..., None]
     def add_unpacked(sums: Ptr, room: Ptr, records: Ptr) -> None:
         """32 columns."""
         for group in range(32 // group_size):
-            places = [
-                room + (group * group_vectors + i * group_vectors // ROW_TILES) for i in range(ROW_TILES)
-            ]
-            weights = [
-                (
-                    [vectors(at, U32)[q] for q in range(quads)],
-                    at[quads],
-                    at[quads + 1] if fmt.has_offsets else None,
-                )
-                for at in places
-            ]
-            add_group(sums, weights, records, group)
+            add_group(sums, [unpacked(place(room, group, i)) for i in range(ROW_TILES)], records, group)
 
     room_vectors, record_vectors = _CHUNK // group_size * group_vectors, 32 // group_size * group_vectors
 

@@ -47,14 +47,13 @@ def _decode_mxfp8(codes: Vec, scale: Vec, dtype: str) -> Vec:
     return values * bitcast(where(exponent == 255, -1, maximum(exponent << 23, 1 << 22)), F32)
 
 
-def word_reader(operand: Operand, k_per_word: int) -> Callable[..., Vec]:
-    """Traced `read(source, outer, k, count, k_left)`: a vector of words along the unit stride.
-
-    Only `count` elements along that stride exist, or all if it is None. `k_left` counts from k.
-    """
+def _readers(operand: Operand, k_per_word: int) -> tuple[Callable[..., Vec], Callable[..., list[Vec]]]:
+    """Only `count` elements along the unit stride exist, or all if it is None. `k_left` counts from k."""
+    lanes = native_lanes()
 
     @traced
     def read(source: Source, outer: Vec, k: Vec, count: Vec | None, k_left: Vec) -> Vec:
+        """A vector of words along the unit stride."""
         start, stride, scales, scale_stride = source
         at = outer * stride + k if operand.along_k else k * stride + outer
         if operand.dtype not in ELEMENTS:
@@ -64,21 +63,15 @@ def word_reader(operand: Operand, k_per_word: int) -> Callable[..., Vec]:
             return load_first(pointer(start, ELEMENTS[operand.dtype]) + at, count)
         halves = pointer(start, U16) + at
         if operand.along_k:
-            return bitcast(load_first(halves, count, 2 * native_lanes()), F32)
+            return bitcast(load_first(halves, count, 2 * lanes), F32)
         has_next = k_left > 1
         following = where(has_next, convert(load_first(halves + where(has_next, stride, 0), count), U32), 0)
         return bitcast(convert(load_first(halves, count), U32) | following << 16, F32)
 
-    return read
-
-
-def _square_reader(operand: Operand, k_per_word: int) -> Callable[..., list[Vec]]:
-    """Traced `read(source, outer, k, count, outer_left, k_left)`: a square of words, transposed."""
-    read, lanes = word_reader(operand, k_per_word), native_lanes()
-
     def read_square(
         source: Source, outer: Vec, k: Vec, count: Vec | None, outer_left: Vec, k_left: Vec
     ) -> list[Vec]:
+        """A square of words, transposed."""
         if operand.along_k:
             return transpose(
                 [read(source, outer + minimum(i, outer_left - 1), k, count, k_left) for i in range(lanes)]
@@ -86,14 +79,14 @@ def _square_reader(operand: Operand, k_per_word: int) -> Callable[..., list[Vec]
         steps = [minimum(i * k_per_word, k_left - 1) for i in range(lanes)]
         return transpose([read(source, outer, k + step, count, k_left - step) for step in steps])
 
-    return read_square
+    return read, read_square
 
 
 def a_packer(operand: Operand, k_per_word: int) -> Callable[..., None]:
     """Compiled `pack(source, row, rows, k, terms, base_k, packed)`."""
     lanes = native_lanes()
     run = lanes * k_per_word
-    read, read_square = word_reader(operand, k_per_word), _square_reader(operand, k_per_word)
+    read, read_square = _readers(operand, k_per_word)
 
     @compiled
     def pack_rows(source: Source, row: int, rows: int, k: int, terms: int, base_k: int, packed: Ptr) -> None:
@@ -133,7 +126,7 @@ def b_packer(operand: Operand, k_per_word: int, base_n: int) -> Callable[..., No
     """Compiled `pack(source, column, columns, k, terms, base_k, packed)`."""
     lanes = native_lanes()
     run = lanes * k_per_word
-    read, read_square = word_reader(operand, k_per_word), _square_reader(operand, k_per_word)
+    read, read_square = _readers(operand, k_per_word)
 
     @traced
     def move_line(source: Source, column: Vec, k: Vec, count: Vec | None, k_left: Vec, line: Ptr) -> None:

@@ -5,7 +5,6 @@ All of it follows from the shape and strides, so the thread count never changes 
 
 import functools
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -38,8 +37,7 @@ class Walk(NamedTuple):
     scatters: bool
 
 
-@dataclass(frozen=True, eq=False)
-class Geometry:
+class Geometry(NamedTuple):
     walk: Walk
     record: np.ndarray
     tasks: int  # slices, or strips of them

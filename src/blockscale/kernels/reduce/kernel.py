@@ -18,7 +18,7 @@ from blockscale.kernels.reduce.geometry import (
     Walk,
 )
 from blockscale.kernels.reduce.operations import FOR_16_BIT_RESULTS, OPERATIONS, Pass
-from blockscale.kernels.reduce.walks import AcrossWalker, AlongWalker, combiner, locate, walker_for
+from blockscale.kernels.reduce.walks import AcrossWalker, AlongWalker, combiner, locate
 from blockscale.simd.vector import (
     ELEMENTS,
     F32,
@@ -76,7 +76,7 @@ def _pass_runner(walker: AlongWalker | AcrossWalker, step: Pass, number: int) ->
 def _body(name: str, source: str, target: str, walk: Walk) -> Callable[..., None]:
     source_type, target_type = ELEMENTS[source], ELEMENTS[target]
     operation = (FOR_16_BIT_RESULTS if target_type.bits == 16 else OPERATIONS)[name]
-    walker = walker_for(operation, walk, target_type)
+    walker = (AcrossWalker if walk.across else AlongWalker)(operation, walk, target_type)
     working, width_in_vectors, lanes, put = walker.working, walker.vectors, native_lanes(), walker.put
     across, maps, has_second = walk.across, operation.map is not None, operation.second is not None
     first_pass = _pass_runner(walker, operation.first, 0)

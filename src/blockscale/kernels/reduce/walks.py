@@ -74,7 +74,8 @@ def combiner(step: Pass) -> tuple[float, Callable[..., Vec]]:
 
 
 class _Walker:
-    def __init__(self, operation: Operation, walk: Walk, working: Element) -> None:
+    def __init__(self, operation: Operation, walk: Walk, target: Element) -> None:
+        working = F64 if operation.in_float64 or target == F64 else F32
         self.operation, self.working = operation, working
         lanes = native_lanes()
         # A row of up to this many keeps its terms after the vector `a`, so that they are computed once.
@@ -292,8 +293,3 @@ class AcrossWalker(_Walker):
                     apply_once(row, out_row, strides, width // lanes, width % lanes, a, b, line)
 
         return apply
-
-
-def walker_for(operation: Operation, walk: Walk, target: Element) -> AlongWalker | AcrossWalker:
-    working = F64 if operation.in_float64 or target == F64 else F32
-    return (AcrossWalker if walk.across else AlongWalker)(operation, walk, working)
