@@ -15,10 +15,10 @@ from numba.core.registry import cpu_target
 from blockscale.simd.isa import Isa, target_machine
 from blockscale.simd.loader import ENTRY, RANGE_ENTRY, MachineCode
 from blockscale.simd.vector import U8, Ptr, building
-from blockscale.simd.vector.bridge import ValueType, lower_function
+from blockscale.simd.vector.bridge import KernelType, lower_function
 
 # A kernel's annotations are its signature. A Ptr arrives as the address of bytes.
-_PARAMETERS = {Ptr: ("P", ValueType(Ptr, U8, 0)), int: ("q", types.int64), float: ("d", types.float64)}
+_PARAMETERS = {Ptr: ("P", KernelType(Ptr, U8, 0)), int: ("q", types.int64), float: ("d", types.float64)}
 _RESULTS = {types.none: "-", types.int64: "q", types.float64: "d"}
 
 # Called with the instruction set already chosen; returns the kernel's Python function.

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from llvmlite import ir
 
 from blockscale.simd.vector import I64, Ptr, Vec, building, compiled, minimum, pointer, traced
-from blockscale.simd.vector.values import BOOL, Operand, call_llvm, coerce
+from blockscale.simd.vector.values import BOOL, VecLike, call_llvm, coerce
 
 # Words of the board. The two counters have cache lines of their own.
 FUNCTION, ARGUMENTS, ITEMS, CHUNK, HELPERS = range(5)
@@ -31,7 +31,7 @@ def _acquire(p: Ptr) -> Vec:
 
 
 @traced
-def _add(p: Ptr, amount: Operand) -> None:
+def _add(p: Ptr, amount: VecLike) -> None:
     building.builder.atomic_rmw("add", _word(p), coerce(amount, I64, 0).value, "acq_rel")
 
 
@@ -55,7 +55,7 @@ def _yield_cpu() -> None:
 
 
 @traced
-def _call_range_entry(function: Vec, start: Operand, stop: Operand, arguments: Vec) -> None:
+def _call_range_entry(function: Vec, start: VecLike, stop: VecLike, arguments: Vec) -> None:
     kind = ir.FunctionType(ir.VoidType(), [I64.llvm] * 3).as_pointer()
     values = [coerce(operand, I64, 0).value for operand in (start, stop, arguments)]
     building.builder.call(building.builder.inttoptr(function.value, kind), values)

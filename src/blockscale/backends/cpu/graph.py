@@ -10,7 +10,7 @@ import numpy as np
 
 from blockscale.backends.cpu.caches import Caches
 from blockscale.backends.cpu.weights import Weights
-from blockscale.kernels.reduce.launch import reduction_steps
+from blockscale.kernels.reduce.launch import reduction_launches
 from blockscale.simd.buffers import address_of, aligned_bytes
 from blockscale.simd.cache import load_kernel
 from blockscale.simd.pool import Launch, Program
@@ -69,7 +69,7 @@ class Graph:
         self, kind: str, heads: np.ndarray, epsilon: float, *weight_and_bias: np.ndarray
     ) -> np.ndarray:
         out = self.buffer(*heads.shape)
-        launches, memory = reduction_steps(out, kind, heads, (2,), epsilon, *weight_and_bias)
+        launches, memory = reduction_launches(out, kind, heads, (2,), epsilon, *weight_and_bias)
         self.then(*launches, keeping=(memory, weight_and_bias))
         return out
 

@@ -42,7 +42,7 @@ def _activations(g: Graph, matrix: PackedMatrix, value: np.ndarray | Spread, sha
     if key not in g.scoped:
         x, order = value if isinstance(value, Spread) else (value, None)
         records = g.buffer(matrix.activation_bytes(len(x if order is None else order), shape), dtype=np.uint8)
-        g.then(matrix.activation_step(g.contiguous(x), shape, records, order))
+        g.then(matrix.activation_launch(g.contiguous(x), shape, records, order))
         g.scoped[key] = records, value  # while the value lives, no other has its id
     return g.scoped[key][0]
 
@@ -52,7 +52,7 @@ def linear(
 ) -> np.ndarray:
     matrix, offsets = g.weights.matrix(weight), g.weights.array(bias) if bias else None
     shape, out = tile_shape(len(x), matrix.isa), g.buffer(len(x), matrix.rows) if onto is None else onto
-    product = matrix.product_step(_activations(g, matrix, x, shape), shape, offsets, out, onto is not None)
+    product = matrix.product_launch(_activations(g, matrix, x, shape), shape, offsets, out, onto is not None)
     g.then(product, keeping=(matrix, offsets))
     return out
 
@@ -81,7 +81,7 @@ def spread(g: Graph, x: np.ndarray, slots: Slots) -> Spread:
 def experts(g: Graph, x: np.ndarray | Spread, slots: Slots, weight: Parameter) -> np.ndarray:
     matrix = g.weights.matrix(weight)
     records, out = _activations(g, matrix, x, slots.shape), g.buffer(len(slots.order), matrix.rows)
-    g.then(matrix.experts_step(records, slots.shape, slots.groups, out), keeping=matrix)
+    g.then(matrix.experts_launch(records, slots.shape, slots.groups, out), keeping=matrix)
     return out
 
 

@@ -54,7 +54,7 @@ class PackedMatrix:
     def activation_bytes(self, tokens: int, shape: TileShape) -> int:
         return -(-tokens // shape.tokens) * shape.tokens * -(-self.columns // 32) * record_bytes(self.format)
 
-    def activation_step(
+    def activation_launch(
         self, x: np.ndarray, shape: TileShape, records: np.ndarray, order: np.ndarray | None = None
     ) -> Launch:
         """Contiguous `x` into `records`. `order` lists the rows to take, in whole tiles."""
@@ -66,7 +66,7 @@ class PackedMatrix:
         arguments = *source, shape.tokens, *self.activation_form, address_of(records)
         return Launch(kernel, tokens, arguments, max(1, _ACTIVATIONS_PER_GRAIN // max(self.columns, 1)))
 
-    def product_step(
+    def product_launch(
         self,
         records: np.ndarray,
         shape: TileShape,
@@ -79,7 +79,7 @@ class PackedMatrix:
         arguments = *self._weights, address_of(bias), address_of(records), address_of(out), len(out), adds
         return Launch(kernel, self.bands, arguments, self._grain(len(out)))
 
-    def experts_step(
+    def experts_launch(
         self, records: np.ndarray, shape: TileShape, groups: np.ndarray, out: np.ndarray
     ) -> Launch:
         kernel = self._kernel("product:product", self.format, shape, out.dtype.name, True)
@@ -89,8 +89,8 @@ class PackedMatrix:
     def multiply(self, x: np.ndarray, bias: np.ndarray | None, out: np.ndarray) -> None:
         shape = tile_shape(len(x), self.isa)
         records = aligned_bytes(self.activation_bytes(len(x), shape))
-        self.activation_step(x, shape, records).run()
-        self.product_step(records, shape, bias, out).run()
+        self.activation_launch(x, shape, records).run()
+        self.product_launch(records, shape, bias, out).run()
 
     def _kernel(self, builder: str, *constants: Format | TileShape | str | bool) -> Kernel:
         return load_kernel(f"kernels.linear.{builder}", *constants, isa=self.isa)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from blockscale.kernels.mx import BLOCK, STRIP
 from blockscale.kernels.mx.elements import reciprocals, scale_bytes
 from blockscale.kernels.mx.pieces import Pieces
-from blockscale.kernels.mx.scales import Layout, scale_offset
+from blockscale.kernels.mx.scales import ScaleStrides, scale_offset
 from blockscale.simd.vector import (
     I16,
     I32,
@@ -102,7 +102,7 @@ def column_quantizer(pieces: Pieces) -> Callable[..., None]:
         rule: tuple[Vec, ...],
         payload: Ptr,
         scales_out: Ptr,
-        layout: Layout,
+        layout: ScaleStrides,
     ) -> None:
         """One block in each of `count` columns, at most a strip. `payload` may be null."""
         peaks, scales, terms = stack(STRIP, word, 0), stack(STRIP, U8, 0), stack(TERM_WORDS, I16, 0)

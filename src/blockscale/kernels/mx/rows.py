@@ -5,7 +5,7 @@ from collections.abc import Callable
 from blockscale.formats.microscaling import TILE_BLOCKS
 from blockscale.kernels.mx.elements import reciprocals, scale_bytes
 from blockscale.kernels.mx.pieces import Pieces
-from blockscale.kernels.mx.scales import Layout, scale_offset
+from blockscale.kernels.mx.scales import ScaleStrides, scale_offset
 from blockscale.simd.vector import (
     F32,
     I16,
@@ -83,7 +83,7 @@ def row_quantizer(pieces: Pieces) -> Callable[..., None]:
         rule: tuple[Vec, ...],
         payload: Ptr,
         scales_out: Ptr,
-        layout: Layout,
+        layout: ScaleStrides,
     ) -> None:
         """Columns left..right, where `left` starts a quad of blocks."""
         peaks, scales = stack(lanes, word, width), stack(lanes, I32, 0)

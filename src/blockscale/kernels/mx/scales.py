@@ -5,16 +5,16 @@ from collections.abc import Callable
 from blockscale.formats.microscaling import TILE_BLOCKS, TILE_LINES
 from blockscale.simd.vector import I64, Ptr, Vec, minimum, pointer, traced
 
-Layout = tuple[Vec, ...]  # the fields of a ScaleLayout
+ScaleStrides = tuple[Vec, ...]  # the fields of a ScaleLayout
 
 
 @traced
-def read_layout(p: Ptr) -> Layout:
+def read_layout(p: Ptr) -> ScaleStrides:
     return tuple(pointer(p, I64)[i] for i in range(5))
 
 
 @traced
-def scale_offset(layout: Layout, line: Vec, block: Vec) -> Vec:
+def scale_offset(layout: ScaleStrides, line: Vec, block: Vec) -> Vec:
     digits = line // TILE_LINES, line % TILE_LINES // 32, line % 32, block // TILE_BLOCKS, block % TILE_BLOCKS
     first, *others = (stride * digit for stride, digit in zip(layout, digits, strict=True))
     return sum(others, first)

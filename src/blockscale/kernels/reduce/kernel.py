@@ -17,7 +17,7 @@ from blockscale.kernels.reduce.geometry import (
     UNITS,
     Walk,
 )
-from blockscale.kernels.reduce.operations import FOR_16_BIT_RESULTS, OPERATIONS, Pass
+from blockscale.kernels.reduce.operations import FOR_16_BIT_RESULTS, OPERATIONS, Sweep
 from blockscale.kernels.reduce.walks import AcrossWalker, AlongWalker, combiner, locate
 from blockscale.simd.vector import (
     ELEMENTS,
@@ -37,14 +37,14 @@ from blockscale.simd.vector import (
 )
 
 
-def _pass_runner(walker: AlongWalker | AcrossWalker, step: Pass, number: int) -> Callable[..., bool]:
+def _pass_runner(walker: AlongWalker | AcrossWalker, sweep: Sweep, number: int) -> Callable[..., bool]:
     """Compiled `run(...)`, which leaves the pass's statistic in `found`.
 
     A slice in several segments takes one launch, or stage, for each pass. At its own stage a pass only
     stores its segment's total, and returns False; at later stages it combines those totals in order.
     """
-    accumulate, (neutral, combine) = walker.accumulator(step), combiner(step)
-    finish, working = traced(lambda *operands: step.finish(*operands)), walker.working
+    accumulate, (neutral, combine) = walker.accumulator(sweep), combiner(sweep)
+    finish, working = traced(lambda *operands: sweep.finish(*operands)), walker.working
     width_in_vectors, lanes, is_scan = walker.vectors, native_lanes(), walker.operation.is_scan
 
     @compiled

@@ -25,7 +25,7 @@ SHAPES = {
 _ELEMENTS_PER_GRAIN = 2**16
 
 
-def reduction_steps(
+def reduction_launches(
     out: np.ndarray,
     name: str,
     x: np.ndarray,
@@ -53,6 +53,6 @@ def reduction_steps(
 
 
 def reduce_into(out: np.ndarray, name: str, x: np.ndarray, dims: tuple[int, ...], *options: Any) -> None:
-    launches, _memory = reduction_steps(out, name, x, dims, *options)
+    launches, _memory = reduction_launches(out, name, x, dims, *options)
     for launch in launches:
         launch.run()

@@ -7,7 +7,7 @@ from blockscale.simd.vector import Vec, exp_of_negative, log, maximum, rough_exp
 
 
 @dataclass(frozen=True)
-class Pass:
+class Sweep:
     term: Callable[[Vec, Vec], Vec]  # (x, a)
     # (total, count, parameter), in float64. The parameter is a variance's correction or a norm's epsilon.
     finish: Callable[[Vec, Vec, Vec], Vec] = lambda total, count, parameter: total
@@ -16,8 +16,8 @@ class Pass:
 
 @dataclass(frozen=True)
 class Operation:
-    first: Pass
-    second: Pass | None = None
+    first: Sweep
+    second: Sweep | None = None
     result: Callable[[Vec, Vec], Vec] = lambda a, b: a
     map: Callable[[Vec, Vec, Vec], Vec] | None = None  # (x, a, b); if given, there is no result
     in_float64: bool = False  # squares overflow, and differences from a mean cancel
@@ -34,9 +34,9 @@ def _squared_deviation(x: Vec, mean: Vec) -> Vec:
     return (x - mean) * (x - mean)
 
 
-_SUM = Pass(lambda x, _: x)
-_MEAN = Pass(lambda x, _: x, lambda total, count, _: total / count)
-_MAX = Pass(lambda x, _: x, takes_maximum=True)  # it may skip a NaN, which the next pass meets
+_SUM = Sweep(lambda x, _: x)
+_MEAN = Sweep(lambda x, _: x, lambda total, count, _: total / count)
+_MAX = Sweep(lambda x, _: x, takes_maximum=True)  # it may skip a NaN, which the next pass meets
 
 
 def _softmaxes(exp: Callable[[Vec], Vec]) -> dict[str, Operation]:
@@ -46,12 +46,12 @@ def _softmaxes(exp: Callable[[Vec], Vec]) -> dict[str, Operation]:
     return {
         "softmax": Operation(
             _MAX,
-            Pass(term, lambda total, *_: 1.0 / total),
+            Sweep(term, lambda total, *_: 1.0 / total),
             map=lambda x, a, b: term(x, a) * b,
             scales_terms=True,
         ),
         "log_softmax": Operation(
-            _MAX, Pass(term, lambda total, *_: log(total)), map=lambda x, a, b: x - a - b
+            _MAX, Sweep(term, lambda total, *_: log(total)), map=lambda x, a, b: x - a - b
         ),
     }
 
@@ -63,22 +63,22 @@ OPERATIONS = {
     # An infinite maximum is the answer here, not a NaN.
     "logsumexp": Operation(
         _MAX,
-        Pass(lambda x, a: exp_of_negative(where(x == a, 0.0, x - a)), lambda total, *_: log(total)),
+        Sweep(lambda x, a: exp_of_negative(where(x == a, 0.0, x - a)), lambda total, *_: log(total)),
         result=lambda a, b: a + b,
     ),
     "var": Operation(
         _MEAN,
-        Pass(_squared_deviation, lambda total, count, correction: total / maximum(count - correction, 0)),
+        Sweep(_squared_deviation, lambda total, count, correction: total / maximum(count - correction, 0)),
         result=lambda a, b: b,
         in_float64=True,
     ),
     "cumsum": Operation(_SUM, map=lambda x, a, b: x, in_float64=True, is_scan=True),
     "rms_norm": Operation(
-        Pass(lambda x, _: x * x, _inverse_rms), map=lambda x, a, b: x * a, in_float64=True, is_affine=True
+        Sweep(lambda x, _: x * x, _inverse_rms), map=lambda x, a, b: x * a, in_float64=True, is_affine=True
     ),
     "layer_norm": Operation(
         _MEAN,
-        Pass(_squared_deviation, _inverse_rms),
+        Sweep(_squared_deviation, _inverse_rms),
         map=lambda x, a, b: (x - a) * b,
         in_float64=True,
         is_affine=True,

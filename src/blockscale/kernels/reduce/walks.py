@@ -16,7 +16,7 @@ from blockscale.kernels.reduce.geometry import (
     TERMS,
     Walk,
 )
-from blockscale.kernels.reduce.operations import Operation, Pass
+from blockscale.kernels.reduce.operations import Operation, Sweep
 from blockscale.simd.vector import (
     F32,
     F64,
@@ -66,9 +66,9 @@ def locate(axes: Ptr, index: int) -> tuple[int, int]:
     return offset, out_offset
 
 
-def combiner(step: Pass) -> tuple[float, Callable[..., Vec]]:
+def combiner(sweep: Sweep) -> tuple[float, Callable[..., Vec]]:
     """A pass's starting value, and traced `combine(total, term)`."""
-    if step.takes_maximum:
+    if sweep.takes_maximum:
         return -INFINITY, traced(lambda total, term: maximum(term, total))
     return 0.0, traced(lambda total, term: total + term)
 
@@ -104,11 +104,11 @@ class AlongWalker(_Walker):
 
     vectors = 1
 
-    def accumulator(self, step: Pass) -> Callable[..., None]:
+    def accumulator(self, sweep: Sweep) -> Callable[..., None]:
         fetch, working, lanes = self.fetch, self.working, native_lanes()
-        neutral, combine = combiner(step)
+        neutral, combine = combiner(sweep)
         # The first pass is quick, and waits for memory. The second has time to fetch what follows the piece.
-        ahead = _BYTES_AHEAD if step is self.operation.first else None
+        ahead = _BYTES_AHEAD if sweep is self.operation.first else None
 
         @traced
         def look_ahead(x: Ptr) -> None:
@@ -116,11 +116,11 @@ class AlongWalker(_Walker):
             for line in range(0, 4 * lanes * size, 64):
                 prefetch(pointer(x, U8) + ((ahead or PIECE * size) + line))
 
-        keeps = self.kept_terms and step is self.operation.second
+        keeps = self.kept_terms and sweep is self.operation.second
 
         @traced
         def term_at(run: Ptr, stride: Vec, i: Vec, count: Vec | None, found: Vec, a: Ptr) -> Vec:
-            value = step.term(fetch(run, stride, i, count), found)
+            value = sweep.term(fetch(run, stride, i, count), found)
             if keeps:
                 store(pointer(a + 1, working) + i % _KEPT_TERMS, value)
             return value
@@ -215,9 +215,9 @@ class AcrossWalker(_Walker):
     def vectors(self) -> int:
         return STRIP // native_lanes()
 
-    def accumulator(self, step: Pass) -> Callable[..., None]:
+    def accumulator(self, sweep: Sweep) -> Callable[..., None]:
         fetch, working, lanes, vectors = self.fetch, self.working, native_lanes(), self.vectors
-        neutral, combine = combiner(step)
+        neutral, combine = combiner(sweep)
 
         @traced
         def add_rows(
@@ -227,7 +227,7 @@ class AcrossWalker(_Walker):
             total, found = sums[j], a[j]
             for row in rows:
                 prefetch(row + (ahead + j * lanes))
-                total = combine(total, step.term(fetch(row, stride, j * lanes, count), found))
+                total = combine(total, sweep.term(fetch(row, stride, j * lanes, count), found))
             sums[j] = total
 
         @compiled

@@ -7,8 +7,8 @@ from blockscale.simd.vector.values import (
     F32,
     I32,
     Element,
-    Operand,
     Vec,
+    VecLike,
     alike,
     building,
     call_llvm,
@@ -28,7 +28,7 @@ def native_lanes() -> int:
 
 
 @traced
-def splat(value: Operand, element: Element = F32, lanes: int | None = None) -> Vec:
+def splat(value: VecLike, element: Element = F32, lanes: int | None = None) -> Vec:
     return coerce(value, element, native_lanes() if lanes is None else lanes)
 
 
@@ -47,7 +47,7 @@ def bitcast(v: Vec, element: Element) -> Vec:
 
 
 @traced
-def where(mask: Vec, a: Operand, b: Operand) -> Vec:
+def where(mask: Vec, a: VecLike, b: VecLike) -> Vec:
     """Two bare numbers give int32 or float32 lanes."""
     if mask.lanes and not any(isinstance(v, Vec) and v.lanes for v in (a, b)):
         is_float = any(v.element.is_float if isinstance(v, Vec) else isinstance(v, float) for v in (a, b))
@@ -57,21 +57,21 @@ def where(mask: Vec, a: Operand, b: Operand) -> Vec:
 
 
 @traced
-def minimum(a: Operand, b: Operand) -> Vec:
+def minimum(a: VecLike, b: VecLike) -> Vec:
     """`b` if either is NaN."""
     a, b = alike(a, b)
     return where(a < b, a, b)
 
 
 @traced
-def maximum(a: Operand, b: Operand) -> Vec:
+def maximum(a: VecLike, b: VecLike) -> Vec:
     """`b` if either is NaN."""
     a, b = alike(a, b)
     return where(a > b, a, b)
 
 
 @traced
-def clamp(v: Vec, low: Operand, high: Operand) -> Vec:
+def clamp(v: Vec, low: VecLike, high: VecLike) -> Vec:
     """`low` for NaN."""
     return minimum(maximum(v, low), high)
 
@@ -82,7 +82,7 @@ def sqrt(v: Vec) -> Vec:
 
 
 @traced
-def multiply_add(a: Operand, b: Operand, c: Operand) -> Vec:
+def multiply_add(a: VecLike, b: VecLike, c: VecLike) -> Vec:
     """`a * b + c`, rounded once where the CPU can. All paths agree only if the product is exact."""
     a, b, c = alike(a, b, c)
     if not building.isa.has_fma:

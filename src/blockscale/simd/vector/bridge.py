@@ -26,7 +26,7 @@ from blockscale.simd.vector.values import (
     F64,
     I64,
     Element,
-    Value,
+    KernelValue,
     Vec,
     building,
     coerce,
@@ -35,8 +35,8 @@ from blockscale.simd.vector.values import (
 )
 
 
-class ValueType(types.Type):
-    def __init__(self, kind: type[Value], element: Element, lanes: int) -> None:
+class KernelType(types.Type):
+    def __init__(self, kind: type[KernelValue], element: Element, lanes: int) -> None:
         self.kind, self.element, self.lanes = kind, element, lanes
         super().__init__(f"{kind.__name__}({element.kind}{element.bits}x{lanes})")
 
@@ -49,9 +49,9 @@ class StaticType(types.Dummy):
         super().__init__(f"Static({value!r})")
 
 
-@register_model(ValueType)
+@register_model(KernelType)
 class _ValueModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, type_: ValueType) -> None:
+    def __init__(self, manager: Any, type_: KernelType) -> None:
         held = llvm_type(type_.element, type_.lanes) if type_.kind is Vec else cgutils.voidptr_t
         super().__init__(manager, type_, held)
 
@@ -64,7 +64,7 @@ _SCALARS = {BOOL: types.boolean, F32: types.float32, F64: types.float64, I64: ty
 
 
 def _from_numba(type_: types.Type, value: ir.Value) -> Any:
-    if isinstance(type_, ValueType):
+    if isinstance(type_, KernelType):
         return type_.kind(type_.element, type_.lanes, value)
     if isinstance(type_, StaticType):
         return type_.value
@@ -90,7 +90,7 @@ def _to_numba(result: Any) -> tuple[types.Type, ir.Value]:
     if isinstance(result, int):
         result = coerce(result, BOOL if isinstance(result, bool) else I64, 0)
     if not isinstance(result, Vec) or result.lanes:
-        return ValueType(type(result), result.element, result.lanes), result.value
+        return KernelType(type(result), result.element, result.lanes), result.value
     if result.element not in _SCALARS:  # Numba's narrow integers promote in surprising ways
         result = convert(result, I64)
     return _SCALARS[result.element], result.value
@@ -132,7 +132,7 @@ def _register(
 
 def _register_traced(key: Callable[..., Any], function: Callable[..., Any], only_ours: bool = False) -> None:
     def resolve(arguments: tuple[types.Type, ...]) -> types.Type | None:
-        if only_ours and not any(isinstance(argument, ValueType) for argument in arguments):
+        if only_ours and not any(isinstance(argument, KernelType) for argument in arguments):
             return None
         return _result_type(function, building.isa, arguments)
 

@@ -16,9 +16,9 @@ from blockscale.simd.vector.values import (
     U8,
     U16,
     Element,
-    Operand,
-    Value,
+    KernelValue,
     Vec,
+    VecLike,
     building,
     call_llvm,
     coerce,
@@ -30,7 +30,7 @@ from blockscale.simd.vector.values import (
 _BYTES = ir.IntType(8).as_pointer()
 
 
-class Ptr(Value):
+class Ptr(KernelValue):
     """The address of scalars, or of vectors if `lanes` is not 0. Indexing and + count in those.
 
     Its `value` always points to bytes.
@@ -43,7 +43,7 @@ class Ptr(Value):
     def __getitem__(self, index: Vec | int) -> Any:
         return read(self + index, self.lanes)
 
-    def __setitem__(self, index: Vec | int, value: Operand) -> None:
+    def __setitem__(self, index: Vec | int, value: VecLike) -> None:
         write(self + index, value, self.lanes)
 
 
@@ -51,11 +51,11 @@ def _typed(p: Ptr, lanes: int) -> ir.Value:
     return building.builder.bitcast(p.value, llvm_type(p.element, lanes).as_pointer())
 
 
-def _first(count: Operand, lanes: int) -> ir.Value:
+def _first(count: VecLike, lanes: int) -> ir.Value:
     return (lane_numbers(lanes) < minimum(count, lanes)).value
 
 
-def read(p: Ptr, lanes: int, count: Operand | None = None) -> Vec:
+def read(p: Ptr, lanes: int, count: VecLike | None = None) -> Vec:
     zeros = constant(0, U16 if p.element in (F16, BF16) else p.element, lanes)
     if count is None:
         v = zeros.like(building.builder.load(_typed(p, lanes), align=1))
@@ -65,13 +65,13 @@ def read(p: Ptr, lanes: int, count: Operand | None = None) -> Vec:
     return widen(v, p.element) if p.element in (F16, BF16) else v
 
 
-def _in_memory_form(value: Operand, element: Element, lanes: int) -> Vec:
+def _in_memory_form(value: VecLike, element: Element, lanes: int) -> Vec:
     computed = F32 if element in (F16, BF16) else element
     v = coerce(convert(value, computed) if isinstance(value, Vec) else value, computed, lanes)
     return v if computed == element else narrow(v, element)
 
 
-def write(p: Ptr, value: Operand, lanes: int, count: Operand | None = None) -> None:
+def write(p: Ptr, value: VecLike, lanes: int, count: VecLike | None = None) -> None:
     v = _in_memory_form(value, p.element, lanes)
     if count is None:
         building.builder.store(v.value, _typed(p, lanes), align=1)
@@ -92,7 +92,7 @@ def load(p: Ptr, lanes: int | None = None) -> Vec:
 
 
 @traced
-def load_first(p: Ptr, count: Operand | None, lanes: int | None = None) -> Vec:
+def load_first(p: Ptr, count: VecLike | None, lanes: int | None = None) -> Vec:
     """Only the first `count` lanes touch memory; the others are 0. A `count` of None is a whole vector."""
     return read(p, lanes or native_lanes(), count)
 
@@ -104,17 +104,17 @@ def store(p: Ptr, v: Vec) -> None:
 
 
 @traced
-def store_first(p: Ptr, v: Vec, count: Operand | None) -> None:
+def store_first(p: Ptr, v: Vec, count: VecLike | None) -> None:
     write(p, v, v.lanes, count)
 
 
-def _addresses(p: Ptr, stride: Operand, lanes: int) -> ir.Value:
+def _addresses(p: Ptr, stride: VecLike, lanes: int) -> ir.Value:
     offsets = convert(lane_numbers(lanes), I64) * (coerce(stride, I64, 0) * (p.element.bits // 8))
     return building.builder.inttoptr((offsets + address(p)).value, ir.VectorType(_BYTES, lanes))
 
 
 @traced
-def gather(p: Ptr, stride: Operand, count: Operand) -> Vec:
+def gather(p: Ptr, stride: VecLike, count: VecLike) -> Vec:
     """`load_first` for elements that lie `stride` apart."""
     lanes = native_lanes()
     zeros = constant(0, U16 if p.element in (F16, BF16) else p.element, lanes)
@@ -124,7 +124,7 @@ def gather(p: Ptr, stride: Operand, count: Operand) -> Vec:
 
 
 @traced
-def scatter(p: Ptr, stride: Operand, v: Vec, count: Operand) -> None:
+def scatter(p: Ptr, stride: VecLike, v: Vec, count: VecLike) -> None:
     v = _in_memory_form(v, p.element, v.lanes)
     arguments = v.value, _addresses(p, stride, v.lanes), _first(count, v.lanes)
     call_llvm(f"llvm.masked.scatter.{v.suffix}.v{v.lanes}p0", ir.VoidType(), *arguments)

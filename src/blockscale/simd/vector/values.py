@@ -56,7 +56,7 @@ def call_llvm(name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
     return building.builder.call(function, arguments)
 
 
-class Value:
+class KernelValue:
     """What kernel code computes with: a Vec, or memory.py's Ptr."""
 
     def __init__(self, element: Element, lanes: int, value: ir.Value) -> None:
@@ -65,7 +65,7 @@ class Value:
         self.value = value
 
 
-class Vec(Value):
+class Vec(KernelValue):
     """`lanes` numbers of one type, or a run-time scalar if `lanes` is 0.
 
     A scalar or a Python number beside a vector takes the vector's type. Float operations are rounded
@@ -81,8 +81,8 @@ class Vec(Value):
     def like(self, value: ir.Value) -> Vec:
         return Vec(self.element, self.lanes, value)
 
-    def _arithmetic(self, other: Operand, instructions: str, reflected: bool = False) -> Vec:
-        if isinstance(other, Value) and not isinstance(other, Vec):
+    def _arithmetic(self, other: VecLike, instructions: str, reflected: bool = False) -> Vec:
+        if isinstance(other, KernelValue) and not isinstance(other, Vec):
             return NotImplemented
         left, right = alike(other, self) if reflected else alike(self, other)
         instruction = instructions.split()["fiu".index(left.element.kind)]
@@ -90,7 +90,7 @@ class Vec(Value):
             raise TypeError(f"none of {instructions!r} applies to {left.element}")
         return left.like(getattr(building.builder, instruction)(left.value, right.value))
 
-    def _compare(self, other: Operand, relation: str) -> Vec:
+    def _compare(self, other: VecLike, relation: str) -> Vec:
         left, right = alike(self, other)
         on_floats = "fcmp_unordered" if relation == "!=" else "fcmp_ordered"
         instruction = {"f": on_floats, "i": "icmp_signed", "u": "icmp_unsigned"}[left.element.kind]
@@ -98,64 +98,64 @@ class Vec(Value):
             BOOL, left.lanes, getattr(building.builder, instruction)(relation, left.value, right.value)
         )
 
-    def __add__(self, other: Operand) -> Vec:
+    def __add__(self, other: VecLike) -> Vec:
         return self._arithmetic(other, "fadd add add")
 
-    def __sub__(self, other: Operand) -> Vec:
+    def __sub__(self, other: VecLike) -> Vec:
         return self._arithmetic(other, "fsub sub sub")
 
-    def __rsub__(self, other: Operand) -> Vec:
+    def __rsub__(self, other: VecLike) -> Vec:
         return self._arithmetic(other, "fsub sub sub", reflected=True)
 
-    def __mul__(self, other: Operand) -> Vec:
+    def __mul__(self, other: VecLike) -> Vec:
         return self._arithmetic(other, "fmul mul mul")
 
-    def __truediv__(self, other: Operand) -> Vec:
+    def __truediv__(self, other: VecLike) -> Vec:
         return self._arithmetic(other, "fdiv - -")
 
-    def __rtruediv__(self, other: Operand) -> Vec:
+    def __rtruediv__(self, other: VecLike) -> Vec:
         return self._arithmetic(other, "fdiv - -", reflected=True)
 
-    def __floordiv__(self, other: Operand) -> Vec:
+    def __floordiv__(self, other: VecLike) -> Vec:
         """For integers that are not negative, as is %."""
         return self._arithmetic(other, "- udiv udiv")
 
-    def __mod__(self, other: Operand) -> Vec:
+    def __mod__(self, other: VecLike) -> Vec:
         return self._arithmetic(other, "- urem urem")
 
-    def __and__(self, other: Operand) -> Vec:
+    def __and__(self, other: VecLike) -> Vec:
         return self._arithmetic(other, "- and_ and_")
 
-    def __or__(self, other: Operand) -> Vec:
+    def __or__(self, other: VecLike) -> Vec:
         return self._arithmetic(other, "- or_ or_")
 
-    def __xor__(self, other: Operand) -> Vec:
+    def __xor__(self, other: VecLike) -> Vec:
         return self._arithmetic(other, "- xor xor")
 
-    def __lshift__(self, other: Operand) -> Vec:
+    def __lshift__(self, other: VecLike) -> Vec:
         return self._arithmetic(other, "- shl shl")
 
-    def __rshift__(self, other: Operand) -> Vec:
+    def __rshift__(self, other: VecLike) -> Vec:
         return self._arithmetic(other, "- ashr lshr")
 
     __radd__, __rmul__, __rand__, __ror__, __rxor__ = __add__, __mul__, __and__, __or__, __xor__
 
-    def __lt__(self, other: Operand) -> Vec:
+    def __lt__(self, other: VecLike) -> Vec:
         return self._compare(other, "<")
 
-    def __le__(self, other: Operand) -> Vec:
+    def __le__(self, other: VecLike) -> Vec:
         return self._compare(other, "<=")
 
-    def __gt__(self, other: Operand) -> Vec:
+    def __gt__(self, other: VecLike) -> Vec:
         return self._compare(other, ">")
 
-    def __ge__(self, other: Operand) -> Vec:
+    def __ge__(self, other: VecLike) -> Vec:
         return self._compare(other, ">=")
 
-    def __eq__(self, other: Operand) -> Vec:  # type: ignore[override]
+    def __eq__(self, other: VecLike) -> Vec:  # type: ignore[override]
         return self._compare(other, "==")
 
-    def __ne__(self, other: Operand) -> Vec:  # type: ignore[override]
+    def __ne__(self, other: VecLike) -> Vec:  # type: ignore[override]
         return self._compare(other, "!=")
 
     def __neg__(self) -> Vec:
@@ -173,7 +173,7 @@ class Vec(Value):
         raise TypeError("a run-time value cannot steer traced code; use where(), or branch in compiled code")
 
 
-Operand = Vec | int | float
+VecLike = Vec | int | float
 
 
 def constant(number: Any, element: Element, lanes: int) -> Vec:
@@ -206,7 +206,7 @@ def convert(v: Vec, element: Element) -> Vec:
     return Vec(element, v.lanes, convert(v.value, target))
 
 
-def coerce(operand: Operand, element: Element, lanes: int) -> Vec:
+def coerce(operand: VecLike, element: Element, lanes: int) -> Vec:
     """A number or a scalar as a vector of this type. A vector must be of it already."""
     if not isinstance(operand, Vec):
         return constant(operand, element, lanes)
@@ -222,7 +222,7 @@ def coerce(operand: Operand, element: Element, lanes: int) -> Vec:
     return Vec(element, lanes, building.builder.shuffle_vector(first, blank, constant(0, I32, lanes).value))
 
 
-def alike(*operands: Operand) -> list[Vec]:
+def alike(*operands: VecLike) -> list[Vec]:
     """The operands in one type: that of the first vector, or else of the first float or scalar."""
     typed = [operand for operand in operands if isinstance(operand, Vec)] or [constant(0, I64, 0)]
     model = max(typed, key=lambda v: (v.lanes > 0, v.lanes == 0 and v.element.is_float))
