@@ -16,7 +16,7 @@ from blockscale.kernels.reduce.geometry import (
     TERMS,
     Walk,
 )
-from blockscale.kernels.reduce.operations import Operation, Pass
+from blockscale.kernels.reduce.operations import Operation, Sweep
 from blockscale.simd.vector import (
     F32,
     F64,
@@ -32,7 +32,6 @@ from blockscale.simd.vector import (
     gather,
     lane,
     lane_numbers,
-    load,
     load_first,
     maximum,
     minimum,
@@ -67,15 +66,16 @@ def locate(axes: Ptr, index: int) -> tuple[int, int]:
     return offset, out_offset
 
 
-def combiner(step: Pass) -> tuple[float, Callable[..., Vec]]:
+def combiner(sweep: Sweep) -> tuple[float, Callable[..., Vec]]:
     """A pass's starting value, and traced `combine(total, term)`."""
-    if step.takes_maximum:
+    if sweep.takes_maximum:
         return -INFINITY, traced(lambda total, term: maximum(term, total))
     return 0.0, traced(lambda total, term: total + term)
 
 
 class _Walker:
-    def __init__(self, operation: Operation, walk: Walk, working: Element) -> None:
+    def __init__(self, operation: Operation, walk: Walk, target: Element) -> None:
+        working = F64 if operation.in_float64 or target == F64 else F32
         self.operation, self.working = operation, working
         lanes = native_lanes()
         # A row of up to this many keeps its terms after the vector `a`, so that they are computed once.
@@ -86,14 +86,12 @@ class _Walker:
             """A `count` of None is a whole vector."""
             if walk.gathers:
                 return convert(gather(x + i * stride, stride, lanes if count is None else count), working)
-            return convert(load(x + i) if count is None else load_first(x + i, count), working)
+            return convert(load_first(x + i, count), working)
 
         @traced
         def put(out: Ptr, stride: Vec, i: Vec, count: Vec | None, v: Vec) -> None:
             if walk.scatters:
                 scatter(out + i * stride, stride, v, lanes if count is None else count)
-            elif count is None:
-                store(out + i, v)
             else:
                 store_first(out + i, v, count)
 
@@ -106,11 +104,11 @@ class AlongWalker(_Walker):
 
     vectors = 1
 
-    def accumulator(self, step: Pass) -> Callable[..., None]:
+    def accumulator(self, sweep: Sweep) -> Callable[..., None]:
         fetch, working, lanes = self.fetch, self.working, native_lanes()
-        neutral, combine = combiner(step)
+        neutral, combine = combiner(sweep)
         # The first pass is quick, and waits for memory. The second has time to fetch what follows the piece.
-        ahead = _BYTES_AHEAD if step is self.operation.first else None
+        ahead = _BYTES_AHEAD if sweep is self.operation.first else None
 
         @traced
         def look_ahead(x: Ptr) -> None:
@@ -118,11 +116,11 @@ class AlongWalker(_Walker):
             for line in range(0, 4 * lanes * size, 64):
                 prefetch(pointer(x, U8) + ((ahead or PIECE * size) + line))
 
-        keeps = self.kept_terms and step is self.operation.second
+        keeps = self.kept_terms and sweep is self.operation.second
 
         @traced
         def term_at(run: Ptr, stride: Vec, i: Vec, count: Vec | None, found: Vec, a: Ptr) -> Vec:
-            value = step.term(fetch(run, stride, i, count), found)
+            value = sweep.term(fetch(run, stride, i, count), found)
             if keeps:
                 store(pointer(a + 1, working) + i % _KEPT_TERMS, value)
             return value
@@ -154,17 +152,17 @@ class AlongWalker(_Walker):
     def applier(self) -> Callable[..., None]:
         fetch, put, operation, lanes = self.fetch, self.put, self.operation, native_lanes()
         is_scan, is_affine, kept_terms = operation.is_scan, operation.is_affine, self.kept_terms
-        mapped, last_lane = self.mapped, traced(lambda v: splat(lane(v, lanes - 1), F64))
+        working, mapped, last_lane = (
+            self.working,
+            self.mapped,
+            traced(lambda v: splat(lane(v, lanes - 1), F64)),
+        )
 
         @traced
         def running_sums(v: Vec) -> Vec:
             for distance in (2**i for i in range(lanes.bit_length() - 1)):
                 v += shuffle(splat(0.0, v.element), v, range(lanes - distance, 2 * lanes - distance))
             return v
-
-        @traced
-        def coefficients(p: Ptr, i: Vec, count: Vec | None) -> Vec:
-            return convert(load(p + i) if count is None else load_first(p + i, count), self.working)
 
         @compiled
         def apply_once(
@@ -176,8 +174,8 @@ class AlongWalker(_Walker):
                 a[0] = last_lane(v)
             if is_affine:
                 weight, bias = affine
-                v = v * coefficients(weight, i, count) if address(weight) else v
-                v = v + coefficients(bias, i, count) if address(bias) else v
+                v = v * convert(load_first(weight + i, count), working) if address(weight) else v
+                v = v + convert(load_first(bias + i, count), working) if address(bias) else v
             put(out, record[LANE_OUT_STRIDE], i, count, v)
 
         @compiled
@@ -217,9 +215,9 @@ class AcrossWalker(_Walker):
     def vectors(self) -> int:
         return STRIP // native_lanes()
 
-    def accumulator(self, step: Pass) -> Callable[..., None]:
+    def accumulator(self, sweep: Sweep) -> Callable[..., None]:
         fetch, working, lanes, vectors = self.fetch, self.working, native_lanes(), self.vectors
-        neutral, combine = combiner(step)
+        neutral, combine = combiner(sweep)
 
         @traced
         def add_rows(
@@ -229,7 +227,7 @@ class AcrossWalker(_Walker):
             total, found = sums[j], a[j]
             for row in rows:
                 prefetch(row + (ahead + j * lanes))
-                total = combine(total, step.term(fetch(row, stride, j * lanes, count), found))
+                total = combine(total, sweep.term(fetch(row, stride, j * lanes, count), found))
             sums[j] = total
 
         @compiled
@@ -295,8 +293,3 @@ class AcrossWalker(_Walker):
                     apply_once(row, out_row, strides, width // lanes, width % lanes, a, b, line)
 
         return apply
-
-
-def walker_for(operation: Operation, walk: Walk, target: Element) -> AlongWalker | AcrossWalker:
-    working = F64 if operation.in_float64 or target == F64 else F32
-    return (AcrossWalker if walk.across else AlongWalker)(operation, walk, working)
