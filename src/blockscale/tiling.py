@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from blockscale.arrays import Array, DTypeLike, as_array, deliver, is_tensor, result_buffer
 from blockscale.kernels.matmul import tuning
 from blockscale.kernels.matmul.plan import Plan
-from blockscale.ops.arrays import Array, DTypeLike, as_array, deliver, is_tensor, result_buffer
 from blockscale.ops.matmul import check_tiling, matmul, multiplier_for
 from blockscale.ops.matrices import Problem, bias_vector, float_name, pose, product_dtype
 from blockscale.simd.buffers import address_of

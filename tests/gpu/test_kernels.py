@@ -11,10 +11,10 @@ import torch
 from mx_data import E4M3, E5M2, FP8, every_pattern, fields, hostile_matrix, noise
 from mx_products import assert_matches_float64
 
-from blockscale import mx
-from blockscale.mx import storage
-from blockscale.ops.arrays import is_tensor, same_kind
-from blockscale.torch import MXLinear
+from blockscale import arrays, mx
+from blockscale.arrays import same_kind
+from blockscale.mx import operations
+from blockscale.torch import MXLinear, gemm
 
 pytest.importorskip("triton")
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -28,7 +28,8 @@ each_variant = pytest.mark.parametrize(
 @pytest.fixture(autouse=True)
 def interpreter_takes_all_tensors(monkeypatch):
     if INTERPRETED:
-        monkeypatch.setattr(storage, "on_gpu", is_tensor)
+        for module in (arrays, operations, gemm):
+            monkeypatch.setattr(module, "on_gpu", arrays.is_tensor)
 
 
 def on_device(array):
@@ -45,7 +46,7 @@ def assert_same_values(tensor, expected):
 
 
 def test_tensors_reach_triton():
-    assert storage.kernels_for(on_device(noise(32, 32))).__name__ == "blockscale.gpu.launch"
+    assert operations.kernels_for(on_device(noise(32, 32))).__name__ == "blockscale.gpu.launch"
 
 
 @each_variant

@@ -10,10 +10,9 @@ import pytest
 import torch
 from mx_data import E5M2
 
-from blockscale import mx
-from blockscale.mx import storage
-from blockscale.ops.arrays import is_tensor
-from blockscale.torch import MXLinear
+from blockscale import arrays, mx
+from blockscale.mx import operations
+from blockscale.torch import MXLinear, gemm
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="needs Triton's compiler")
@@ -51,7 +50,8 @@ def test_kernels_compile(name, monkeypatch):
     )
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setattr(triton.JITFunction, "__getitem__", compile_only)
-    monkeypatch.setattr(storage, "on_gpu", is_tensor)
+    for module in (arrays, operations, gemm):
+        monkeypatch.setattr(module, "on_gpu", arrays.is_tensor)
 
     x, quantizer = torch.zeros(32, 128, dtype=torch.bfloat16), mx.MXFP8Quantizer(E5M2)
     quantizer.optimize_for_gemm = True

@@ -4,6 +4,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from blockscale.arrays import (
+    Array,
+    DTypeLike,
+    as_array,
+    as_operand,
+    check_float,
+    matrix_shape,
+    new_array,
+    on_gpu,
+)
 from blockscale.errors import BlockscaleError
 from blockscale.formats.microscaling import (
     FLOAT32_MAX,
@@ -15,10 +25,7 @@ from blockscale.formats.microscaling import (
     scale_shape,
 )
 from blockscale.kernels.codec import largest_magnitude
-from blockscale.mx.dtypes import check_float
 from blockscale.mx.operations import dequantized, quantize_into
-from blockscale.mx.storage import as_operand, matrix_shape, new_array, on_gpu
-from blockscale.ops.arrays import Array, DTypeLike, as_array
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,11 +2,32 @@
 
 import math
 from collections.abc import Sequence
+from importlib import import_module
+from types import ModuleType
 
+from blockscale.arrays import (
+    Array,
+    DTypeLike,
+    check_bytes,
+    check_float,
+    device_of,
+    matrix_shape,
+    new_array,
+    on_gpu,
+    readable,
+    writable,
+)
 from blockscale.formats.microscaling import MicroFormat, ScaleRule, scale_layout, scale_shape
-from blockscale.mx.dtypes import check_bytes, check_float
-from blockscale.mx.storage import device_of, kernels_for, matrix_shape, new_array, readable, writable
-from blockscale.ops.arrays import Array, DTypeLike
+
+
+def kernels_for(x: Array) -> ModuleType:
+    if not on_gpu(x):
+        return import_module("blockscale.kernels.mx.launch")
+    try:
+        import_module("triton")
+    except ModuleNotFoundError:
+        raise RuntimeError("tensors on a GPU need Triton; run `pip install triton`") from None
+    return import_module("blockscale.gpu.launch")
 
 
 def quantize_into(

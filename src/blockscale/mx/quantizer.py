@@ -9,19 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from blockscale.formats.microscaling import e8m0_rule, scale_shape
-from blockscale.mx.dtypes import FP8_FORMATS, DType, check_bytes, check_float, fp8_format, is_torch_dtype
-from blockscale.mx.operations import cast_transpose_into, check_storage, quantize_into
-from blockscale.mx.storage import (
+from blockscale.arrays import (
+    Array,
+    DTypeLike,
     as_operand,
+    check_bytes,
+    check_float,
     device_of,
     is_contiguous,
+    is_torch_dtype,
     matrix_shape,
     new_array,
     refuse_gradient,
 )
+from blockscale.formats.microscaling import e8m0_rule, scale_shape
+from blockscale.mx.dtypes import FP8_FORMATS, DType, fp8_format
+from blockscale.mx.operations import cast_transpose_into, check_storage, quantize_into
 from blockscale.mx.tensor import MXFP8Tensor
-from blockscale.ops.arrays import Array, DTypeLike
 
 _BLOCK = 32
 _RULES = {number: e8m0_rule("rceil", fmt.element) for number, fmt in FP8_FORMATS.items()}
@@ -61,7 +65,7 @@ class MXFP8Quantizer:
         if out is not None:
             return self.update_quantized(tensor, out)
         if not self.internal:
-            refuse_gradient(tensor, "tensor")
+            refuse_gradient(tensor, "tensor", ", or train with blockscale.torch.MXLinear")
         tensor = _checked_source(tensor)
         return self.update_quantized(tensor, self._allocate(tensor.shape, tensor.dtype, tensor))
 
@@ -72,7 +76,7 @@ class MXFP8Quantizer:
         if not isinstance(dst, MXFP8Tensor):
             raise TypeError(f"the destination is a {type(dst).__name__}; make one with make_empty")
         src = _checked_source(src)
-        if (tuple(src.shape), device_of(src)) != (dst.shape, str(dst.device)):
+        if (tuple(src.shape), str(device_of(src))) != (dst.shape, str(dst.device)):
             raise RuntimeError(
                 f"cannot quantize shape {tuple(src.shape)} on {device_of(src)} into shape {dst.shape} on "
                 f"{dst.device}; make a destination that matches"

@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 
+from blockscale.arrays import Array, as_operand, check_bytes, matrix_shape
 from blockscale.errors import BlockscaleError
 from blockscale.formats.microscaling import scale_shape
-from blockscale.mx.dtypes import check_bytes
 from blockscale.mx.operations import rearranged, scale_counts
-from blockscale.mx.storage import as_operand, matrix_shape
-from blockscale.ops.arrays import Array
 
 
 def swizzle_scales(

@@ -7,9 +7,9 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from blockscale.mx.dtypes import DType, dtype_name, fp8_format
+from blockscale.arrays import Array, DTypeLike, dtype_name, is_tensor
+from blockscale.mx.dtypes import DType, fp8_format
 from blockscale.mx.operations import dequantized
-from blockscale.ops.arrays import Array, DTypeLike, is_tensor
 
 if TYPE_CHECKING:
     from blockscale.mx.quantizer import MXFP8Quantizer

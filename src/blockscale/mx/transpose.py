@@ -5,11 +5,10 @@ import sys
 
 import numpy as np
 
+from blockscale.arrays import FLOAT_NAMES, Array, as_bytes, device_of, dtype_name, is_contiguous, is_tensor
 from blockscale.formats.microscaling import TILE_BLOCKS, TILE_LINES, scale_shape
-from blockscale.mx.dtypes import FLOAT_NAMES, FP8_FORMATS, DType, dtype_name
+from blockscale.mx.dtypes import FP8_FORMATS, DType
 from blockscale.mx.operations import cast_transpose_into
-from blockscale.mx.storage import as_bytes, device_of, is_contiguous
-from blockscale.ops.arrays import Array, is_tensor
 
 _FP8_NAMES = {DType.kFloat8E4M3: "float8_e4m3fn", DType.kFloat8E5M2: "float8_e5m2"}
 

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from blockscale.arrays import Array, as_array, as_reals, same_kind
 from blockscale.errors import BlockscaleError
 from blockscale.formats import FLOAT_FORMATS, ROCM_FORMATS, BlockFormat, Format, format_named
 from blockscale.kernels.codec import decode_rows, encode_rows
-from blockscale.ops.arrays import Array, as_array, as_reals, same_kind
 from blockscale.simd.threads import default_threads
 
 _SMALLEST_SLAB, _LARGEST_SLAB = 2**17, 2**20  # values

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from blockscale.arrays import Array, DTypeLike, as_array, as_dtype, deliver, result_buffer, same_kind
 from blockscale.mx import MXFP8Tensor, unswizzle_scales
 from blockscale.mx.dtypes import fp8_format
-from blockscale.ops.arrays import Array, DTypeLike, as_array, as_dtype, deliver, result_buffer, same_kind
 from blockscale.ops.matmul import Mxfp8Operand, matmul, mxfp8_matmul
 from blockscale.ops.matrices import bias_vector, float_name, product_dtype
 from blockscale.ops.quantized import QuantizedTensor, packed_matrix

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from blockscale.arrays import Array, DTypeLike, as_array, deliver, is_tensor, result_buffer
 from blockscale.kernels.matmul.launch import Multiplier
 from blockscale.kernels.matmul.plan import MODES, Plan
 from blockscale.kernels.matmul.problem import Operand, Types
 from blockscale.kernels.matmul.tuning import best_known_plan
-from blockscale.ops.arrays import Array, DTypeLike, as_array, deliver, is_tensor, result_buffer
 from blockscale.ops.matrices import Problem, bias_vector, float_name, pose, product_dtype
 from blockscale.simd.buffers import address_of
 from blockscale.simd.isa import Isa, active_isa

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from blockscale.arrays import Array, DTypeLike, as_dtype, as_output, as_reals
 from blockscale.formats import FLOAT_FORMATS
 from blockscale.kernels.matmul.problem import Operand, Types
-from blockscale.ops.arrays import Array, DTypeLike, as_dtype, as_output, as_reals
 
 _NAMES = {fmt.dtype: fmt.dtype.name for fmt in FLOAT_FORMATS}
 

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
+from blockscale.arrays import Array, as_array, same_kind
 from blockscale.errors import BlockscaleError
 from blockscale.formats import NVFP4, format_named
 from blockscale.kernels.codec import largest_magnitude
 from blockscale.kernels.linear.matrix import PackedMatrix
-from blockscale.ops.arrays import Array, as_array, same_kind
 from blockscale.ops.codec import as_floats, as_stored_bytes, decode, encode_array
 from blockscale.simd.isa import active_isa
 

@@ -8,8 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from blockscale.kernels.reduce.launch import SHAPES, reduce_into
-from blockscale.ops.arrays import (
+from blockscale.arrays import (
     Array,
     DTypeLike,
     as_array,
@@ -19,6 +18,7 @@ from blockscale.ops.arrays import (
     deliver,
     result_buffer,
 )
+from blockscale.kernels.reduce.launch import SHAPES, reduce_into
 from blockscale.simd.cache import load_kernel
 
 Dims = int | Sequence[int] | None

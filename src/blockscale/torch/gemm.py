@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import torch
 
+from blockscale.arrays import as_array, as_dtype, on_gpu, same_kind
 from blockscale.formats.microscaling import MXFP8_E4M3, MicroFormat
-from blockscale.mx import storage, swizzle_scales
-from blockscale.ops.arrays import as_array, as_dtype, same_kind
+from blockscale.mx import swizzle_scales
+from blockscale.mx.operations import kernels_for
 from blockscale.ops.matmul import Mxfp8Operand, mxfp8_matmul
 
 
@@ -24,7 +25,7 @@ def tn_matmul(a: Operand, b: Operand, dtype: torch.dtype, bias: torch.Tensor | N
     shape, bias = (len(a.codes), len(b.codes)), None if bias is None else bias.detach().float().contiguous()
     if 0 in (*shape, a.codes.shape[1]):
         return a.codes.new_zeros(shape, dtype=dtype)
-    if not storage.on_gpu(a.codes):
+    if not on_gpu(a.codes):
         left, right = (
             Mxfp8Operand(as_array(x.codes), as_array(x.scales), x.fmt.element.name) for x in (a, b)
         )
@@ -37,7 +38,7 @@ def tn_matmul(a: Operand, b: Operand, dtype: torch.dtype, bias: torch.Tensor | N
             _scaled_mm(a, b, dtype) if bias is None else _scaled_mm(a, b, torch.float32).add_(bias).to(dtype)
         )
     out = a.codes.new_empty(shape, dtype=dtype)
-    storage.kernels_for(out).matmul(a, b, bias, out)
+    kernels_for(out).matmul(a, b, bias, out)
     return out
 
 

@@ -1,14 +1,21 @@
-"""The one place that knows NumPy arrays from torch tensors. torch is never imported here first."""
+"""The one place that knows NumPy arrays from torch tensors, on any device. It never imports torch first."""
 
+import functools
+import math
 import sys
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from blockscale.simd.buffers import aligned_bytes
+
 Array = Any  # a NumPy array or a torch tensor
 DTypeLike = Any  # a NumPy or torch dtype, or its name
+
+FLOAT_NAMES = ("float32", "float16", "bfloat16")
 
 # Types that torch will not hand to NumPy, with an integer type of the same size to carry them.
 _CARRIERS = {"bfloat16": "int16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8", "float8_e8m0fnu": "uint8"}
@@ -20,10 +27,56 @@ def is_tensor(x: object) -> bool:
     return torch is not None and isinstance(x, torch.Tensor)
 
 
+def on_gpu(x: Array) -> bool:
+    """ROCm builds of torch call their devices CUDA too."""
+    return is_tensor(x) and x.is_cuda
+
+
+def device_of(x: Array) -> Any:
+    """Equal for arrays on one device, whichever their kind."""
+    return x.device if is_tensor(x) and not x.is_cpu else "cpu"
+
+
+def is_contiguous(x: Array) -> bool:
+    return x.is_contiguous() if is_tensor(x) else x.flags.c_contiguous
+
+
+def is_torch_dtype(dtype: DTypeLike) -> bool:
+    return type(dtype).__module__ == "torch"
+
+
+@functools.cache  # NumPy takes microseconds to spell a name
+def dtype_name(dtype: DTypeLike) -> str:
+    return str(dtype).removeprefix("torch.") if is_torch_dtype(dtype) else np.dtype(dtype).name
+
+
 def as_dtype(dtype: DTypeLike) -> np.dtype:
-    if type(dtype).__module__ == "torch":
-        return np.dtype(str(dtype).removeprefix("torch."))
-    return np.dtype(dtype)
+    return np.dtype(dtype_name(dtype) if is_torch_dtype(dtype) else dtype)
+
+
+def check_float(dtype: DTypeLike, name: str) -> None:
+    if dtype_name(dtype) not in FLOAT_NAMES:
+        raise TypeError(f"{name} is {dtype_name(dtype)}; use float32, float16 or bfloat16")
+
+
+def check_bytes(dtype: DTypeLike, name: str) -> None:
+    if dtype_name(dtype) != "uint8":
+        raise TypeError(f"{name} is {dtype_name(dtype)}; pass the bytes as uint8")
+
+
+def refuse_gradient(x: Array, name: str, alternative: str = "") -> None:
+    if is_tensor(x) and x.requires_grad and sys.modules["torch"].is_grad_enabled():
+        raise RuntimeError(
+            f"{name} needs a gradient, and this function has no autograd; pass {name}.detach(){alternative}"
+        )
+
+
+def as_operand(x: Array, name: str) -> Array:
+    return x if is_tensor(x) else as_array(x, name)
+
+
+def as_bytes(x: Array) -> Array:
+    return x.view(sys.modules["torch"].uint8 if is_tensor(x) else np.uint8)
 
 
 def as_array(x: Array, name: str = "x") -> np.ndarray:
@@ -56,6 +109,34 @@ def as_output(out: Array, name: str = "out") -> np.ndarray:
     if is_tensor(out):
         sys.modules["torch"].autograd.graph.increment_version(out)
     return array
+
+
+def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
+    """All but the last dimension count as rows."""
+    return math.prod(shape[:-1]), shape[-1]
+
+
+def readable(x: Array, name: str = "tensor") -> Array:
+    """`x` as the contiguous matrix that its device's kernels take."""
+    x = x.detach() if is_tensor(x) else x
+    x = x.resolve_neg().contiguous() if on_gpu(x) else np.ascontiguousarray(as_array(x, name))
+    return x.reshape(matrix_shape(x.shape))
+
+
+def writable(x: Array, name: str = "out") -> Array:
+    """The same as a view, of an array that is contiguous already."""
+    if on_gpu(x):
+        sys.modules["torch"].autograd.graph.increment_version(x)
+    return (x if on_gpu(x) else as_output(x, name)).reshape(matrix_shape(x.shape))
+
+
+def new_array(shape: Sequence[int], like: Array, dtype: DTypeLike = np.uint8) -> Array:
+    """Uninitialised. It starts on a cache line, as stores that bypass the cache need."""
+    if is_tensor(like):
+        torch = sys.modules["torch"]
+        return torch.empty(tuple(shape), dtype=getattr(torch, dtype_name(dtype)), device=like.device)
+    dtype = np.dtype(dtype_name(dtype))
+    return aligned_bytes(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
 
 def same_kind(result: np.ndarray, model: Array) -> Array:
@@ -109,19 +190,15 @@ def _view(x: Array, name: str) -> np.ndarray:
         if isinstance(x, np.ma.MaskedArray):
             raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled(...)")
         return np.asarray(x)
-    torch = sys.modules["torch"]
-    if x.requires_grad and torch.is_grad_enabled():
-        raise RuntimeError(
-            f"{name} needs a gradient, and this function has no autograd; pass {name}.detach()"
-        )
+    refuse_gradient(x, name)
     if not x.is_cpu:
         raise RuntimeError(
             f"{name} is on {x.device}, and this function has no kernel there; pass {name}.cpu()"
         )
-    if x.layout != torch.strided:
+    if x.layout != sys.modules["torch"].strided:
         raise TypeError(f"{name} has layout {x.layout}; pass {name}.to_dense()")
-    x, type_name = x.detach().resolve_neg(), str(x.dtype).removeprefix("torch.")
+    x, type_name = x.detach().resolve_neg(), dtype_name(x.dtype)
     # Tensor.numpy() would forbid resizing the caller's tensor ever after.
     if type_name in _CARRIERS:
-        return np.from_dlpack(x.view(getattr(torch, _CARRIERS[type_name]))).view(type_name)
+        return np.from_dlpack(x.view(getattr(sys.modules["torch"], _CARRIERS[type_name]))).view(type_name)
     return np.from_dlpack(x)
