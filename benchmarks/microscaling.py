@@ -1,9 +1,9 @@
 """MXFP8 quantize and cast-and-transpose, beside a plain copy and torchao under torch.compile.
 
-    python benchmarks/microscaling.py [--size 4096] [--threads 2] [--rounds 31] [--device cuda]
+    python benchmarks/microscaling.py [--size 4096] [--threads 2] [--rounds 31]
 
 Times are medians of interleaved rounds, after a warm-up that compiles everything. Our outputs are
-preallocated; torchao allocates its own. The targets are for the CPU at the default size.
+preallocated; torchao allocates its own. The targets are for the default size.
 """
 
 import argparse
@@ -81,29 +81,21 @@ def peer_cases(x: torch.Tensor) -> Cases:
     }
 
 
-def median_seconds(cases: Cases, rounds: int, device: torch.device) -> dict[str, float]:
+def median_seconds(cases: Cases, rounds: int) -> dict[str, float]:
     """Each timed call follows an untimed one, which wakes its own thread pool."""
-    finish = torch.get_device_module(device).synchronize
     times: dict[str, list[float]] = {name: [] for name in cases}
     for _ in range(rounds):
         for name, case in cases.items():
             time.sleep(PAUSE)
             case()
-            finish()
             start = time.perf_counter()
             case()
-            finish()
             times[name].append(time.perf_counter() - start)
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
-def extra_bytes(case: Callable[[], object], device: torch.device) -> int:
-    """The peak of what one call allocates. On the CPU, NumPy's peak plus all that torch is asked for."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        case()
-        return torch.cuda.max_memory_allocated() - before
+def extra_bytes(case: Callable[[], object]) -> int:
+    """The peak of what one call allocates: NumPy's peak, plus all that torch is asked for."""
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         tracemalloc.start()
         case()
@@ -117,17 +109,16 @@ def main() -> None:
     parser.add_argument("--size", type=int, default=4096)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=31)
-    parser.add_argument("--device", type=torch.device, default="cpu")
     options = parser.parse_args()
     os.environ["BLOCKSCALE_THREADS"] = str(options.threads)
     torch.set_num_threads(options.threads)
     torch.manual_seed(0)
 
-    x = (4 * torch.randn(options.size, options.size, device=options.device)).bfloat16()
+    x = (4 * torch.randn(options.size, options.size)).bfloat16()
     ours = our_cases(x)
-    seconds = median_seconds(peer_cases(x) | ours, options.rounds, x.device)
-    extras = {name: f"{extra_bytes(case, x.device) / x.nbytes:.2%}" for name, case in ours.items()}
-    machine = torch.cuda.get_device_name() if x.is_cuda else f"{active_isa().name}, {options.threads} threads"
+    seconds = median_seconds(peer_cases(x) | ours, options.rounds)
+    extras = {name: f"{extra_bytes(case) / x.nbytes:.2%}" for name, case in ours.items()}
+    machine = f"{active_isa().name}, {options.threads} threads"
     print(f"{options.size} × {options.size} bf16; {machine}; torch {torch.__version__}.\n")
     shown = {name: f"{taken * 1e3:.2f} ms" for name, taken in seconds.items()}
 

@@ -76,6 +76,8 @@ def as_operand(x: Array, name: str) -> Array:
 
 
 def as_bytes(x: Array) -> Array:
+    if dtype_name(x.dtype) == "uint8":
+        return x
     return x.view(sys.modules["torch"].uint8 if is_tensor(x) else np.uint8)
 
 
@@ -113,28 +115,30 @@ def as_output(out: Array, name: str = "out") -> np.ndarray:
 
 def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
     """All but the last dimension count as rows."""
-    return math.prod(shape[:-1]), shape[-1]
+    *leading, columns = shape  # slicing a torch.Size is slow
+    return math.prod(leading), columns
 
 
 def readable(x: Array, name: str = "tensor") -> Array:
     """`x` as the contiguous matrix that its device's kernels take."""
-    x = x.detach() if is_tensor(x) else x
-    x = x.resolve_neg().contiguous() if on_gpu(x) else np.ascontiguousarray(as_array(x, name))
-    return x.reshape(matrix_shape(x.shape))
+    if on_gpu(x):
+        return _as_matrix((x.resolve_neg() if x.is_neg() else x).contiguous())
+    return _as_matrix(np.ascontiguousarray(as_array(x.detach() if is_tensor(x) else x, name)))
 
 
 def writable(x: Array, name: str = "out") -> Array:
     """The same as a view, of an array that is contiguous already."""
     if on_gpu(x):
         sys.modules["torch"].autograd.graph.increment_version(x)
-    return (x if on_gpu(x) else as_output(x, name)).reshape(matrix_shape(x.shape))
+        return _as_matrix(x)
+    return _as_matrix(as_output(x, name))
 
 
 def new_array(shape: Sequence[int], like: Array, dtype: DTypeLike = np.uint8) -> Array:
     """Uninitialised. It starts on a cache line, as stores that bypass the cache need."""
     if is_tensor(like):
         torch = sys.modules["torch"]
-        return torch.empty(tuple(shape), dtype=getattr(torch, dtype_name(dtype)), device=like.device)
+        return torch.empty(*shape, dtype=getattr(torch, dtype_name(dtype)), device=like.device)
     dtype = np.dtype(dtype_name(dtype))
     return aligned_bytes(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
@@ -181,6 +185,10 @@ def deliver(result: np.ndarray, out: Array | None, model: Array) -> Array:
     if not np.may_share_memory(target := _view(out, "out"), result):
         target[...] = result
     return out
+
+
+def _as_matrix(x: Array) -> Array:
+    return x if x.ndim == 2 else x.reshape(matrix_shape(x.shape))
 
 
 def _view(x: Array, name: str) -> np.ndarray:

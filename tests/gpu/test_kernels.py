@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import torch
 from mx_data import E4M3, E5M2, FP8, every_pattern, fields, hostile_matrix, noise
-from mx_products import assert_matches_float64
+from mx_products import assert_matches_float64, assert_product, rounded
 
-from blockscale import arrays, mx
+from blockscale import mx
 from blockscale.arrays import same_kind
-from blockscale.mx import operations
-from blockscale.torch import MXLinear, gemm
+from blockscale.gpu.tuning import HOPPER, PORTABLE, tuning_for
+from blockscale.torch import MXLinear
 
 pytest.importorskip("triton")
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -25,11 +25,11 @@ each_variant = pytest.mark.parametrize(
 )
 
 
-@pytest.fixture(autouse=True)
-def interpreter_takes_all_tensors(monkeypatch):
-    if INTERPRETED:
-        for module in (arrays, operations, gemm):
-            monkeypatch.setattr(module, "on_gpu", arrays.is_tensor)
+@pytest.fixture(autouse=True, params=["tuned", "portable"])
+def tuning(request, use_tuning):
+    """The interpreter has Hopper's tiles, but not its conversions."""
+    tuned = HOPPER._replace(native=False) if INTERPRETED else tuning_for(DEVICE)
+    use_tuning(tuned if request.param == "tuned" else PORTABLE, all_tensors=INTERPRETED)
 
 
 def on_device(array):
@@ -45,8 +45,10 @@ def assert_same_values(tensor, expected):
     np.testing.assert_array_equal(tensor.dequantize().float().cpu(), expected.dequantize().astype(np.float32))
 
 
-def test_tensors_reach_triton():
-    assert operations.kernels_for(on_device(noise(32, 32))).__name__ == "blockscale.gpu.launch"
+def test_tensors_reach_triton(monkeypatch):
+    monkeypatch.setattr("blockscale.gpu.launch.casts", None)
+    with pytest.raises(AttributeError, match="cast"):
+        mx.MXFP8Quantizer(E4M3)(on_device(noise(32, 32)))
 
 
 @each_variant
@@ -79,6 +81,50 @@ def test_ragged_shapes_in_each_direction(shape, swizzle):
     assert_same_bytes(result, quantizer.quantize_rowwise_transpose(x, quantizer.columnwise_scales(x)))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("fp8", FP8, ids=lambda fp8: fp8.name)
+def test_dequantizing_every_code_under_every_scale(fp8, dtype):
+    data, scales = np.indices((256, 256), np.uint8)[1], np.indices((256, 8), np.uint8)[0]
+    wrap = mx.MXFP8Quantizer(fp8).create_tensor_from_data
+    assert_same_values(wrap(on_device(data), on_device(scales), dtype, fp8), wrap(data, scales, dtype, fp8))
+
+
+@pytest.mark.parametrize("swizzle", [False, True])
+def test_quantizing_overwrites_the_padding(swizzle):
+    x, quantizer = noise(160, 96), mx.MXFP8Quantizer(E4M3)
+    quantizer.optimize_for_gemm = swizzle
+    out = quantizer.make_empty(x.shape, device=DEVICE)
+    for field in fields(out):
+        field.fill_(0xFF)
+    assert_same_bytes(quantizer(on_device(x), out=out), quantizer(x))
+
+
+@pytest.mark.parametrize(("rows", "blocks", "swizzle"), [(96, 4, True), (96, 8, False), (0, 4, False)])
+def test_transposing_copies_or_zeroes_wide_padding(rows, blocks, swizzle):
+    x, scales = noise(rows * 160), np.random.default_rng(0).integers(120, 130, (blocks, 384), np.uint8)
+    expected = x, scales, np.full((160, rows), 2, np.uint8), np.full((384, blocks), 2, np.uint8)
+    results = [on_device(array.copy()) for array in expected]
+    for arrays in (expected, results):
+        mx.mxfp8_scaling_transpose_cast(*arrays, rows, 160, E4M3, swizzle)
+    for ours, theirs in zip(results[2:], expected[2:], strict=True):
+        np.testing.assert_array_equal(ours.cpu(), theirs)
+
+
+def test_unaligned_and_strided_views_after_aligned_ones():
+    def shifted(tensor):
+        return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
+
+    quantizer, expected = mx.MXFP8Quantizer(E4M3), mx.MXFP8Quantizer(E4M3)(noise(64, 96))
+    x = on_device(noise(64, 96))
+    for view in (x, shifted(x), x.t().contiguous().t(), torch._neg_view(-x)):
+        assert_same_bytes(out := quantizer(view), expected)
+    out._rowwise_data, out._columnwise_data = shifted(out._rowwise_data * 0), shifted(out._rowwise_data * 0)
+    assert_same_bytes(quantizer(x, out=out), expected)
+    assert_same_values(out, expected)
+    turned = quantizer.quantize_rowwise_transpose(shifted(x), shifted(out._columnwise_scale_inv))
+    assert torch.equal(turned._rowwise_data, out._columnwise_data.t())
+
+
 def test_swizzle_zeroes_the_padding():
     scales = np.random.default_rng(0).integers(1, 256, (256, 8), np.uint8)
     result = mx.swizzle_scales(on_device(scales), (160, 160))
@@ -90,3 +136,27 @@ def test_swizzle_zeroes_the_padding():
 def test_linear_layer(grad_dtype, dtype):
     layer = MXLinear(160, 96, device=DEVICE, dtype=dtype, grad_dtype=grad_dtype)
     assert_matches_float64(layer, tokens=(70,))
+
+
+@pytest.mark.parametrize("exponent", [-130, -120, 120])
+def test_products_keep_the_ends_of_the_exponent_range(exponent):
+    layer, x = MXLinear(64, 32, False, DEVICE, torch.bfloat16), on_device(noise(32, 64)) * 2.0**exponent
+    with torch.no_grad():
+        layer.weight *= 2.0 ** min(-exponent, 120)
+        assert_product(layer(x), rounded(x), rounded(layer.weight))
+
+
+def test_a_nan_spoils_its_own_token_alone():
+    x = on_device(noise(32, 64))
+    x[5, 40] = torch.nan
+    spoiled = MXLinear(64, 32, device=DEVICE, dtype=x.dtype)(x).isnan()
+    assert spoiled[5].all() and spoiled.sum() == 32
+
+
+def test_bias_is_added_before_the_one_rounding():
+    """The sum 257 is no bf16, and nor is the bias."""
+    layer, x = MXLinear(288, 32, device=DEVICE), (torch.arange(288, device=DEVICE) < 257).float()
+    torch.nn.init.ones_(layer.weight)
+    torch.nn.init.constant_(layer.bias, -256.5)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        assert (layer(x) == 0.5).all()

@@ -10,18 +10,20 @@ import pytest
 import torch
 from mx_data import E5M2
 
-from blockscale import arrays, mx
-from blockscale.mx import operations
-from blockscale.torch import MXLinear, gemm
+from blockscale import mx
+from blockscale.gpu.tuning import HOPPER, PORTABLE
+from blockscale.torch import MXLinear
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="needs Triton's compiler")
 
+# Triton's name for each, its tuning, and the KiB of shared memory that a program may have.
 TARGETS = {
-    "sm_90": ("cuda", 90, 32),
-    "sm_120": ("cuda", 120, 32),
-    "sm_121": ("cuda", 121, 32),
-    "gfx1151": ("hip", "gfx1151", 32),
+    "sm_90": (("cuda", 90, 32), HOPPER, 227),
+    "sm_120": (("cuda", 120, 32), PORTABLE, 99),
+    "sm_121": (("cuda", 121, 32), PORTABLE, 99),
+    "gfx942": (("hip", "gfx942", 64), PORTABLE, 64),
+    "gfx1151": (("hip", "gfx1151", 32), PORTABLE, 64),
 }
 
 
@@ -33,15 +35,17 @@ def test_kernels_in_the_interpreter():
 
 
 @pytest.mark.parametrize("name", TARGETS)
-def test_kernels_compile(name, monkeypatch):
+def test_kernels_compile(name, monkeypatch, use_tuning):
     """Real calls, on a driver that compiles each launch for the target and runs nothing."""
-    target, binaries = triton.backends.compiler.GPUTarget(*TARGETS[name]), {}
+    triple, tuning, shared_kib = TARGETS[name]
+    target, binaries = triton.backends.compiler.GPUTarget(*triple), {}
 
     def compile_only(kernel, grid):
-        def launch(*arguments):
-            assembly = kernel.warmup(*arguments, grid=grid).asm
-            binaries[kernel.__name__] = assembly["cubin" if target.backend == "cuda" else "hsaco"]
-            assert ".ftz" not in assembly.get("ptx", ""), "flushing subnormals would change bytes"
+        def launch(*arguments, **options):
+            compiled = kernel.warmup(*arguments, grid=grid, **options)
+            binaries[kernel.__name__] = compiled.asm["cubin" if target.backend == "cuda" else "hsaco"]
+            assert compiled.metadata.shared <= shared_kib * 1024
+            assert ".ftz" not in compiled.asm.get("ptx", ""), "flushing subnormals would change bytes"
 
         return launch
 
@@ -50,12 +54,12 @@ def test_kernels_compile(name, monkeypatch):
     )
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setattr(triton.JITFunction, "__getitem__", compile_only)
-    for module in (arrays, operations, gemm):
-        monkeypatch.setattr(module, "on_gpu", arrays.is_tensor)
+    use_tuning(tuning, all_tensors=True)
 
-    x, quantizer = torch.zeros(32, 128, dtype=torch.bfloat16), mx.MXFP8Quantizer(E5M2)
+    x, quantizer = torch.zeros(128, 128, dtype=torch.bfloat16), mx.MXFP8Quantizer(E5M2)
     quantizer.optimize_for_gemm = True
     quantizer(x.half()).dequantize()
+    quantizer.quantize_rowwise_transpose(x, torch.zeros(4, 128, dtype=torch.uint8))
     MXLinear(128, 128, dtype=x.dtype)(x)
-    assert binaries.keys() == {"quantize", "cast_transpose", "move_scales", "dequantize", "matmul"}
+    assert binaries.keys() == {"cast", "move_scales", "dequantize", "matmul"}
     assert all(binary.startswith(b"\x7fELF") for binary in binaries.values())

@@ -1,7 +1,4 @@
-"""Triton kernels that quantize, cast and transpose, move scales and dequantize. Not yet run on a GPU.
-
-A program takes 32 rows, so it holds whole blocks in both directions.
-"""
+"""Triton kernels that quantize, cast and transpose, move scales and dequantize."""
 
 import triton
 import triton.language as tl
@@ -19,67 +16,80 @@ from blockscale.gpu.elements import (
 
 
 @triton.jit
-def quantize(
+def cast(
     source: tl.tensor,
-    columns: tl.tensor,
-    factor: float,
-    carry: tl.tensor,
-    headroom: tl.tensor,
+    given: tl.tensor,
     row_data: tl.tensor,
     row_scales: tl.tensor,
-    row_layout: tl.tuple,
     column_data: tl.tensor,
     column_scales: tl.tensor,
-    column_layout: tl.tuple,
-    element: tl.constexpr,
-    width: tl.constexpr,
-) -> None:
-    """Outputs that are None are compiled out."""
-    top, left = tile_origin(columns, 32, width)
-    row, column = top + tl.arange(0, 32)[:, None], left + tl.arange(0, width)[None, :]
-    at, inside = row * columns + column, column < columns
-    x = load_floats(source + at, inside)
-    if row_scales is not None:
-        blocks = tl.reshape(x, (width, 32))  # a block to a row
-        by_row = scale_bytes(blocks, 1, factor, carry, headroom)
-        tl.store(row_data + at, tl.reshape(encode(blocks, by_row[:, None], element), (32, width)), inside)
-        block = left // 32 + tl.arange(0, width // 32)[None, :]
-        targets = row_scales + scale_offset(row_layout, row, block)
-        tl.store(targets, tl.reshape(by_row, (32, width // 32)), block < columns // 32)
-    if column_scales is not None:
-        by_column = scale_bytes(x, 0, factor, carry, headroom)[None, :]
-        tl.store(column_scales + scale_offset(column_layout, column, top // 32), by_column, inside)
-        if column_data is not None:
-            tl.store(column_data + at, encode(x, by_column, element), inside)
-
-
-@triton.jit
-def cast_transpose(
-    source: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
-    scales: tl.tensor,
-    scale_stride: tl.tensor,
-    out: tl.tensor,
+    padded_rows: tl.tensor,
+    padded_columns: tl.tensor,
+    row_layout: tl.tuple,
+    column_layout: tl.tuple,
+    rule: tl.constexpr,
     element: tl.constexpr,
+    swizzled: tl.constexpr,
+    transposed: tl.constexpr,
+    height: tl.constexpr,
     width: tl.constexpr,
+    group: tl.constexpr,
 ) -> None:
-    top, left = tile_origin(columns, 32, width)
-    row, column = top + tl.arange(0, 32), left + tl.arange(0, width)
-    inside = column < columns
-    x = load_floats(source + row[:, None] * columns + column[None, :], inside[None, :])
-    e8m0 = tl.load(scales + top // 32 * scale_stride + column, inside, other=0).to(tl.int32)
-    codes = tl.trans(encode(x, e8m0[None, :], element))
-    tl.store(out + column[:, None] * rows + row[None, :], codes, inside[:, None])
+    """Quantizes in both directions with one read. Arrays that are None are compiled out.
+
+    `given` holds compact column-wise scales to use. `transposed` turns the column-wise payload.
+    Tiles also cover the scales' padding, where masked loads give zeros, and zeros give the scale byte 0.
+    """
+    top, left = tile_origin(padded_rows, padded_columns, height, width, group)
+    # The tile's rows come from its blocks in turn, which leaves most of a column's block in one thread.
+    stack: tl.constexpr = height // 32
+    turn = tl.arange(0, height)[:, None]
+    row, column = top + turn % stack * 32 + turn // stack, left + tl.arange(0, width)[None, :]
+    at, inside = row * columns + column, (row < rows) & (column < columns)
+    x = load_floats(source + at, inside)
+    if row_scales is not None:
+        blocks = tl.reshape(x, (height, width // 32, 32))
+        scales = scale_bytes(blocks, 2, rule)
+        tl.store(row_data + at, tl.reshape(encode(blocks, scales[:, :, None], element), x.shape), inside)
+        block = left // 32 + tl.arange(0, width // 32)[None, :]
+        in_padded = (row < padded_rows) & (block < padded_columns // 32)
+        tl.store(row_scales + scale_offset(row_layout, row, block), scales, in_padded)
+    if column_scales is not None:
+        blocks = tl.reshape(x, (32, stack, width))
+        block = top // 32 + tl.arange(0, stack)[:, None]
+        in_padded = (block < padded_rows // 32) & (column < padded_columns)
+        if given is None:
+            scales = scale_bytes(blocks, 0, rule)
+        else:
+            kept = (block < rows // 32) & (column < columns) if swizzled else in_padded
+            scales = tl.load(given + block * padded_columns + column, kept, other=0).to(tl.int32)
+        tl.store(column_scales + scale_offset(column_layout, column, block), scales, in_padded)
+        if column_data is not None:
+            codes = encode(blocks, scales[None, :, :], element)
+            if transposed:
+                codes = tl.reshape(tl.permute(codes, 2, 1, 0), (width, height))
+                line, place = left + tl.arange(0, width)[:, None], top + tl.arange(0, height)[None, :]
+                tl.store(column_data + line * rows + place, codes, (line < columns) & (place < rows))
+            else:
+                tl.store(column_data + at, tl.reshape(codes, x.shape), inside)
 
 
 @triton.jit
 def move_scales(
-    source: tl.tensor, old: tl.tuple, target: tl.tensor, new: tl.tuple, lines: tl.tensor, blocks: tl.tensor
+    source: tl.tensor,
+    target: tl.tensor,
+    lines: tl.tensor,
+    blocks: tl.tensor,
+    old: tl.tuple,
+    new: tl.tuple,
+    height: tl.constexpr,
+    width: tl.constexpr,
+    group: tl.constexpr,
 ) -> None:
-    """A program moves 128 lines of 16 blocks."""
-    top, left = tile_origin(blocks, 128, 16)
-    line, block = top + tl.arange(0, 128)[:, None], left + tl.arange(0, 16)[None, :]
+    top, left = tile_origin(lines, blocks, height, width, group)
+    line, block = top + tl.arange(0, height)[:, None], left + tl.arange(0, width)[None, :]
     inside = (line < lines) & (block < blocks)
     scales = tl.load(source + scale_offset(old, line, block), inside)
     tl.store(target + scale_offset(new, line, block), scales, inside)
@@ -88,20 +98,27 @@ def move_scales(
 @triton.jit
 def dequantize(
     data: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
-    scales: tl.tensor,
     layout: tl.tuple,
-    out: tl.tensor,
     columnwise: tl.constexpr,
     element: tl.constexpr,
+    height: tl.constexpr,
     width: tl.constexpr,
+    group: tl.constexpr,
 ) -> None:
-    top, left = tile_origin(columns, 32, width)
-    row, column = top + tl.arange(0, 32)[:, None], left + tl.arange(0, width)[None, :]
+    top, left = tile_origin(rows, columns, height, width, group)
+    row, column = top + tl.arange(0, height)[:, None], left + tl.arange(0, width)[None, :]
     at, inside = row * columns + column, (row < rows) & (column < columns)
-    offsets = (
-        scale_offset(layout, column, row // 32) if columnwise else scale_offset(layout, row, column // 32)
-    )
-    factors = e8m0_values(tl.load(scales + offsets, inside, other=0).to(tl.int32))
-    store_floats(out + at, decode(tl.load(data + at, inside, other=0), element) * factors, inside)
+    values = decode(tl.load(data + at, inside, other=0), element)
+    if columnwise:
+        tl.static_assert(height <= 32)
+        values *= e8m0_values(tl.load(scales + scale_offset(layout, column, top // 32), column < columns))
+    else:
+        block = left // 32 + tl.arange(0, width // 32)[None, :]
+        e8m0 = tl.load(scales + scale_offset(layout, row, block), (row < rows) & (block < columns // 32))
+        blocks = tl.reshape(values, (height, width // 32, 32))
+        values = tl.reshape(blocks * e8m0_values(e8m0)[:, :, None], (height, width))
+    store_floats(out + at, values, inside, element[4])

@@ -1,97 +1,128 @@
-"""Runs the Triton kernels on the current stream of the tensors' device. Not yet run on a GPU.
+"""Runs the Triton kernels on the current stream of the tensors' device.
 
-The functions match kernels/mx/launch.py: contiguous matrices that are checked and not empty. MXFP8 only.
+The functions follow kernels/mx/launch.py: contiguous matrices that are checked. MXFP8 only.
+Whatever depends on shapes alone is worked out once, since a small call's time is all Python's.
 """
 
+import functools
+import math
 from typing import Any
 
 import torch
+from torch import Tensor
 from triton import cdiv
 
-from blockscale.formats.microscaling import MicroFormat, ScaleLayout, ScaleRule, scale_layout
+from blockscale.formats.microscaling import MicroFormat, ScaleLayout, ScaleRule, scale_layout, scale_shape
 from blockscale.gpu import casts, gemm
+from blockscale.gpu.tuning import Tile, tuning_for
 
-_WIDTH = 128
-_GEMM_TILE = 64
+_planned = functools.lru_cache(maxsize=1024)
+
+
+class _Launch:
+    """A kernel with all its arguments but the tensors. Its tiles cover `extent`."""
+
+    def __init__(self, kernel: Any, tile: Tile, extent: tuple[int, ...], *numbers: Any) -> None:
+        self._kernel, self._options = kernel, {"num_warps": tile.warps, "num_stages": tile.stages}
+        self._grid = cdiv(extent[0], tile.height) * cdiv(extent[1], tile.width), 1, 1
+        self._numbers = *numbers, tile.height, tile.width, tile.group
+        self._binaries: dict[tuple, Any] = {}
+
+    def __call__(self, first: Tensor, *others: Tensor | None) -> None:
+        # With the numbers fixed, these choose the binary. Triton's own search costs more than a launch.
+        key = tuple([x if x is None else (x.dtype, x.data_ptr() % 16) for x in (first, *others)])
+        arguments = first, *others, *self._numbers
+        with torch.cuda.device(first.get_device()):
+            if binary := self._binaries.get(key):
+                binary(*arguments)
+            elif compiled := self._kernel[self._grid](*arguments, **self._options):  # None if interpreted
+                self._binaries[key] = compiled[self._grid]
 
 
 def quantize(
-    x: torch.Tensor,
+    x: Tensor,
     fmt: MicroFormat,
     rule: ScaleRule,
     swizzled: bool,
-    row_data: torch.Tensor | None,
-    row_scales: torch.Tensor | None,
-    column_data: torch.Tensor | None,
-    column_scales: torch.Tensor | None,
+    row_data: Tensor | None,
+    row_scales: Tensor | None,
+    column_data: Tensor | None,
+    column_scales: Tensor | None,
+    transposed: bool = False,
 ) -> None:
-    row_layout, column_layout = (
-        None if scales is None else tuple(scale_layout(scales.shape, columnwise, swizzled))
-        for scales, columnwise in ((row_scales, False), (column_scales, True))
-    )
-    outputs = row_data, row_scales, row_layout, column_data, column_scales, column_layout
-    _launch(casts.quantize, _tiles(x), x, x.shape[1], *rule[:3], *outputs, _element(fmt), _WIDTH)
+    """Writes the scales' padding too. If `transposed`, the column-wise outputs are row-wise, of xᵀ."""
+    launch = _cast(x.device, x.shape, None, fmt, rule, swizzled, column_scales is not None, transposed)
+    launch(x, None, row_data, row_scales, column_data, column_scales)
 
 
-def cast_transpose(x: torch.Tensor, fmt: MicroFormat, scales: torch.Tensor, out: torch.Tensor) -> None:
-    _launch(casts.cast_transpose, _tiles(x), x, *x.shape, scales, scales.shape[1], out, _element(fmt), _WIDTH)
+def cast_transpose(
+    x: Tensor, fmt: MicroFormat, scales: Tensor, swizzled: bool, out: Tensor, out_scales: Tensor
+) -> None:
+    """Moves the scales too. `x` may have any shape."""
+    launch = _cast(x.device, tuple(out.shape)[::-1], scales.shape, fmt, ScaleRule(), swizzled, True, True)
+    launch(x, scales, None, None, out, out_scales)
 
 
 def move_scales(
-    source: torch.Tensor, old: ScaleLayout, target: torch.Tensor, new: ScaleLayout, lines: int, blocks: int
+    source: Tensor, old: ScaleLayout, target: Tensor, new: ScaleLayout, lines: int, blocks: int
 ) -> None:
-    programs = cdiv(lines, 128) * cdiv(blocks, 16)
-    _launch(casts.move_scales, programs, source, tuple(old), target, tuple(new), lines, blocks)
+    _move(source.device, lines, blocks, old, new)(source, target)
 
 
 def dequantize(
-    data: torch.Tensor,
-    scales: torch.Tensor,
+    data: Tensor, scales: Tensor, fmt: MicroFormat, columnwise: bool, _amax: None, out: Tensor
+) -> None:
+    _dequantize(out.device, out.shape, fmt, columnwise)(data, scales, out)
+
+
+def matmul(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    """`out = a @ b.T + bias`, for bf16 rows of whole blocks."""
+    _matmul(out.device, out.shape, a.shape[1])(a, b, bias, out)
+
+
+@_planned
+def _cast(
+    device: torch.device,
+    shape: tuple[int, int],
+    given_shape: tuple[int, int] | None,
     fmt: MicroFormat,
+    rule: ScaleRule,
+    swizzled: bool,
     columnwise: bool,
-    _amax: None,
-    out: torch.Tensor,
-) -> None:
-    layout = tuple(scale_layout(scales.shape, columnwise, False))
-    _launch(
-        casts.dequantize,
-        _tiles(out),
-        data,
-        *out.shape,
-        scales,
-        layout,
-        out,
-        columnwise,
-        _element(fmt),
-        _WIDTH,
+    transposed: bool,
+) -> _Launch:
+    tuning, (blocks, lines) = tuning_for(device), given_shape or scale_shape(*shape, columnwise=True)
+    tile = tuning.transposed if transposed else tuning.columnwise if columnwise else tuning.rowwise
+    padded = 32 * blocks, lines
+    layouts = (
+        scale_layout(scale_shape(*shape), False, swizzled),
+        scale_layout((lines, blocks) if transposed else (blocks, lines), not transposed, swizzled),
+    )
+    constants = rule[:3], _element(fmt, tuning.native), bool(swizzled), transposed
+    return _Launch(casts.cast, tile, padded, *shape, *padded, *map(tuple, layouts), *constants)
+
+
+@_planned
+def _move(device: torch.device, lines: int, blocks: int, old: ScaleLayout, new: ScaleLayout) -> _Launch:
+    return _Launch(
+        casts.move_scales, Tile(128, 16, 4), (lines, blocks), lines, blocks, tuple(old), tuple(new)
     )
 
 
-def matmul(
-    a: tuple[torch.Tensor, torch.Tensor, MicroFormat],
-    b: tuple[torch.Tensor, torch.Tensor, MicroFormat],
-    bias: torch.Tensor | None,
-    out: torch.Tensor,
-) -> None:
-    """An operand is a row-wise payload, its compact scales and its format. `bias` is float32."""
-    programs = cdiv(out.shape[0], _GEMM_TILE) * cdiv(out.shape[1], _GEMM_TILE)
-    sizes, elements = (*out.shape, a[0].shape[1]), (_element(a[2]), _element(b[2]))
-    _launch(gemm.matmul, programs, *a[:2], *b[:2], bias, out, *sizes, *elements, _GEMM_TILE)
+@_planned
+def _dequantize(device: torch.device, shape: tuple[int, int], fmt: MicroFormat, columnwise: bool) -> _Launch:
+    tuning, layout = tuning_for(device), scale_layout(scale_shape(*shape, columnwise), columnwise, False)
+    constants = columnwise, _element(fmt, tuning.native)
+    return _Launch(casts.dequantize, tuning.dequantize, shape, *shape, tuple(layout), *constants)
 
 
-def _element(fmt: MicroFormat) -> tuple[int, ...]:
+@_planned
+def _matmul(device: torch.device, shape: tuple[int, int], length: int) -> _Launch:
+    tuning = tuning_for(device)
+    depth = math.gcd(tuning.depth, length)
+    return _Launch(gemm.matmul, tuning.matmul, shape, *shape, length, tuning.native, depth)
+
+
+def _element(fmt: MicroFormat, native: bool) -> tuple[int, ...]:
     element = fmt.element
-    return element.mantissa_bits, element.bias, element.largest_code, element.has_infinity
-
-
-def _tiles(x: torch.Tensor) -> int:
-    return cdiv(x.shape[0], 32) * cdiv(x.shape[1], _WIDTH)
-
-
-def _launch(kernel: Any, programs: int, first: torch.Tensor, *others: Any) -> None:
-    arguments = (
-        argument.view(torch.int16) if getattr(argument, "dtype", None) == torch.bfloat16 else argument
-        for argument in (first, *others)
-    )
-    with torch.cuda.device_of(first):
-        kernel[(programs,)](*arguments)
+    return element.mantissa_bits, element.bias, element.largest_code, element.has_infinity, native

@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-from blockscale.formats.microscaling import MXFP8_E4M3, MXFP8_E5M2, MicroFormat
+from blockscale.formats.microscaling import MXFP8_E4M3, MXFP8_E5M2, MicroFormat, e8m0_rule
 
 
 class DType(IntEnum):
@@ -17,6 +17,7 @@ class DType(IntEnum):
 
 
 FP8_FORMATS: dict[int, MicroFormat] = {DType.kFloat8E4M3: MXFP8_E4M3, DType.kFloat8E5M2: MXFP8_E5M2}
+FP8_RULES = {number: e8m0_rule("rceil", fmt.element) for number, fmt in FP8_FORMATS.items()}
 
 
 def fp8_format(fp8_dtype: int) -> MicroFormat:

@@ -1,5 +1,6 @@
 """The kernels on any device, for arguments that are already checked. Padding and empty arrays end here."""
 
+import functools
 import math
 from collections.abc import Sequence
 from importlib import import_module
@@ -19,9 +20,13 @@ from blockscale.arrays import (
 )
 from blockscale.formats.microscaling import MicroFormat, ScaleRule, scale_layout, scale_shape
 
+Pair = tuple[Array, Array]  # a payload and its scales
+ABSENT = None, None
 
-def kernels_for(x: Array) -> ModuleType:
-    if not on_gpu(x):
+
+@functools.cache
+def kernels(for_gpu: bool) -> ModuleType:
+    if not for_gpu:
         return import_module("blockscale.kernels.mx.launch")
     try:
         import_module("triton")
@@ -35,34 +40,59 @@ def quantize_into(
     fmt: MicroFormat,
     rule: ScaleRule,
     swizzled: bool,
-    rowwise: tuple[Array, Array] = (None, None),
-    columnwise: tuple[Array, Array] = (None, None),
+    rowwise: Pair = ABSENT,
+    columnwise: Pair = ABSENT,
 ) -> None:
-    """Each direction is a payload and its scales. The column-wise scales may come alone."""
-    source = readable(x)
+    """The column-wise scales may come alone."""
+    source, is_gpu = readable(x), on_gpu(x)
     outputs = [None if output is None else writable(output) for output in (*rowwise, *columnwise)]
     for scales in outputs[1::2]:
-        if scales is not None:
+        if scales is not None and not is_gpu:
             scales[...] = 0
-    if math.prod(source.shape):
-        kernels_for(x).quantize(source, fmt, rule, swizzled, *outputs)
+    if 0 not in source.shape:
+        kernels(is_gpu).quantize(source, fmt, rule, swizzled, *outputs)
 
 
 def cast_transpose_into(
     x: Array, scales: Array, fmt: MicroFormat, swizzled: bool, out: Array, out_scales: Array
 ) -> None:
     """`x` has as many elements as `out`, in any shape."""
-    kernels, (columns, rows) = kernels_for(x), out.shape
-    source, scales = readable(x, "input").reshape(rows, columns), readable(scales, "scale_inv_colwise")
+    source, scales = readable(x, "input"), readable(scales, "scale_inv_colwise")
     out, out_scales = writable(out, "output_rowwise"), writable(out_scales, "output_rowwise_scale_inv")
+    if on_gpu(x):
+        kernels(True).cast_transpose(source, fmt, scales, swizzled, out, out_scales)
+        return
+    columns, rows = out.shape
     if swizzled:
         out_scales[...] = 0
     lines, blocks = (columns, rows // 32) if swizzled else out_scales.shape  # compact padding is copied
     if lines and blocks:
         old, new = scale_layout(scales.shape, True, False), scale_layout(out_scales.shape, False, swizzled)
-        kernels.move_scales(scales, old, out_scales, new, lines, blocks)
+        kernels(False).move_scales(scales, old, out_scales, new, lines, blocks)
     if rows and columns:
-        kernels.cast_transpose(source, fmt, scales, out)
+        kernels(False).cast_transpose(source.reshape(rows, columns), fmt, scales, out)
+
+
+def quantize_operands(
+    x: Array, fmt: MicroFormat, rule: ScaleRule, plain: bool, transposed: bool
+) -> tuple[Pair, Pair]:
+    """The row-wise forms of a matrix and of its transpose, as asked for, with compact scales."""
+    rows, columns = x.shape
+    rowwise = new_rowwise(rows, columns, x) if plain else ABSENT
+    turned = new_rowwise(columns, rows, x) if transposed else ABSENT
+    if transposed and on_gpu(x):
+        kernels(True).quantize(readable(x), fmt, rule, False, *rowwise, *turned, transposed=True)
+    elif transposed:
+        scales = new_array(scale_shape(rows, columns, columnwise=True), x)
+        quantize_into(x, fmt, rule, False, rowwise, (None, scales))
+        cast_transpose_into(x, scales, fmt, False, *turned)
+    elif plain:
+        quantize_into(x, fmt, rule, False, rowwise)
+    return rowwise, turned
+
+
+def new_rowwise(rows: int, columns: int, like: Array) -> Pair:
+    return new_array((rows, columns), like), new_array(scale_shape(rows, columns), like)
 
 
 def scale_counts(shape: Sequence[int], columnwise: bool, block_size: int) -> tuple[int, int]:
@@ -84,7 +114,8 @@ def rearranged(
             scale_layout(scales.shape, columnwise, not swizzle),
             scale_layout(padded, columnwise, swizzle),
         )
-        kernels_for(scales).move_scales(readable(scales, "scales"), old, writable(result), new, lines, blocks)
+        source = readable(scales, "scales")
+        kernels(on_gpu(scales)).move_scales(source, old, writable(result), new, lines, blocks)
     return result
 
 
@@ -104,7 +135,8 @@ def dequantized(
         scales = rearranged(scales, shape, columnwise, fmt.block_size, swizzle=False)
     out = new_array(shape, data, dtype)
     if math.prod(shape):
-        kernels_for(data).dequantize(readable(data), readable(scales), fmt, columnwise, amax, writable(out))
+        data, scales = readable(data), readable(scales)
+        kernels(on_gpu(data)).dequantize(data, scales, fmt, columnwise, amax, writable(out))
     return out
 
 

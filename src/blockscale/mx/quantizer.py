@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copy
+import math
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
@@ -22,13 +22,12 @@ from blockscale.arrays import (
     new_array,
     refuse_gradient,
 )
-from blockscale.formats.microscaling import e8m0_rule, scale_shape
-from blockscale.mx.dtypes import FP8_FORMATS, DType, fp8_format
-from blockscale.mx.operations import cast_transpose_into, check_storage, quantize_into
+from blockscale.formats.microscaling import scale_shape
+from blockscale.mx.dtypes import FP8_RULES, DType, fp8_format
+from blockscale.mx.operations import cast_transpose_into, check_storage, new_rowwise, quantize_into
 from blockscale.mx.tensor import MXFP8Tensor
 
 _BLOCK = 32
-_RULES = {number: e8m0_rule("rceil", fmt.element) for number, fmt in FP8_FORMATS.items()}
 
 
 class MXFP8Quantizer:
@@ -46,7 +45,9 @@ class MXFP8Quantizer:
         self.internal = False
 
     def copy(self) -> MXFP8Quantizer:
-        return copy.copy(self)
+        twin = object.__new__(type(self))  # copy.copy takes microseconds
+        twin.__dict__.update(self.__dict__)
+        return twin
 
     def set_usage(self, *, rowwise: bool | None = None, columnwise: bool | None = None) -> None:
         """None leaves a direction as it is."""
@@ -67,7 +68,11 @@ class MXFP8Quantizer:
         if not self.internal:
             refuse_gradient(tensor, "tensor", ", or train with blockscale.torch.MXLinear")
         tensor = _checked_source(tensor)
-        return self.update_quantized(tensor, self._allocate(tensor.shape, tensor.dtype, tensor))
+        result = self._allocate(tensor.shape, tensor.dtype, tensor)
+        rowwise = result._rowwise_data, result._rowwise_scale_inv
+        columnwise = result._columnwise_data, result._columnwise_scale_inv
+        self._fill(tensor, self.optimize_for_gemm, rowwise, columnwise)
+        return result
 
     __call__ = quantize
 
@@ -76,7 +81,7 @@ class MXFP8Quantizer:
         if not isinstance(dst, MXFP8Tensor):
             raise TypeError(f"the destination is a {type(dst).__name__}; make one with make_empty")
         src = _checked_source(src)
-        if (tuple(src.shape), str(device_of(src))) != (dst.shape, str(dst.device)):
+        if (src.shape, device_of(src)) != (dst.shape, device_of(dst._payload)):
             raise RuntimeError(
                 f"cannot quantize shape {tuple(src.shape)} on {device_of(src)} into shape {dst.shape} on "
                 f"{dst.device}; make a destination that matches"
@@ -150,17 +155,14 @@ class MXFP8Quantizer:
                 f"pass the tensor's compact column-wise scales, of shape {expected}"
             )
         swizzled = self.optimize_for_gemm if with_gemm_swizzled_scales is None else with_gemm_swizzled_scales
-        data, out_scales = (
-            new_array(matrix_shape(tensor.shape)[::-1], tensor),
-            new_array(expected[::-1], tensor),
-        )
+        data, out_scales = new_rowwise(*matrix_shape(tensor.shape)[::-1], tensor)
         cast_transpose_into(tensor, scales, fmt, swizzled, data, out_scales)
         return self._rowwise_tensor(data, out_scales, dtype, self.dtype, bool(swizzled))
 
     def _fill(
         self, x: Array, swizzled: bool, rowwise: tuple[Array, Array], columnwise: tuple[Array, Array]
     ) -> None:
-        quantize_into(x, fp8_format(self.dtype), _RULES[self.dtype], swizzled, rowwise, columnwise)
+        quantize_into(x, fp8_format(self.dtype), FP8_RULES[self.dtype], swizzled, rowwise, columnwise)
 
     def _allocate(self, shape: Sequence[int], dtype: DTypeLike, like: Array) -> MXFP8Tensor:
         result = MXFP8Tensor(
@@ -216,7 +218,7 @@ class MXFP8Quantizer:
 
 
 def _splits_into_blocks(shape: Sequence[int]) -> bool:
-    return len(shape) >= 2 and not any(size % _BLOCK for size in matrix_shape(shape))
+    return len(shape) >= 2 and math.gcd(*matrix_shape(shape)) % _BLOCK == 0
 
 
 def _check_shape(shape: Sequence[int], error: type[Exception]) -> None:

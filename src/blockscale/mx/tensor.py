@@ -57,16 +57,18 @@ class MXFP8Tensor:
 
     @property
     def device(self) -> Any:
-        data = self._columnwise_data if self._rowwise_data is None else self._rowwise_data
-        return data.device if is_tensor(data) else "cpu"
+        return self._payload.device if is_tensor(self._payload) else "cpu"
+
+    @property
+    def _payload(self) -> Array:
+        return self._columnwise_data if self._rowwise_data is None else self._rowwise_data
 
     def dequantize(self, *, dtype: DTypeLike = None) -> Array:
         """From the row-wise data if there is any."""
         columnwise = self._rowwise_data is None
-        data = self._columnwise_data if columnwise else self._rowwise_data
         scales = self._columnwise_scale_inv if columnwise else self._rowwise_scale_inv
         fmt, dtype = fp8_format(self._fp8_dtype), self.dtype if dtype is None else dtype
-        return dequantized(data, scales, fmt, dtype, self._with_gemm_swizzled_scales, columnwise)
+        return dequantized(self._payload, scales, fmt, dtype, self._with_gemm_swizzled_scales, columnwise)
 
     def quantize_(self, tensor: Array) -> MXFP8Tensor:
         """Replace the contents with `tensor`, quantized."""

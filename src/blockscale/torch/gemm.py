@@ -1,6 +1,6 @@
 """The product of two row-wise MXFP8 matrices, by the best means on their device.
 
-The two GPU routes have not run on a GPU.
+The route through Blackwell's block-scaled cores has never run.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,7 @@ import torch
 from blockscale.arrays import as_array, as_dtype, on_gpu, same_kind
 from blockscale.formats.microscaling import MXFP8_E4M3, MicroFormat
 from blockscale.mx import swizzle_scales
-from blockscale.mx.operations import kernels_for
+from blockscale.mx.operations import dequantized, kernels
 from blockscale.ops.matmul import Mxfp8Operand, mxfp8_matmul
 
 
@@ -37,8 +37,10 @@ def tn_matmul(a: Operand, b: Operand, dtype: torch.dtype, bias: torch.Tensor | N
         return (
             _scaled_mm(a, b, dtype) if bias is None else _scaled_mm(a, b, torch.float32).add_(bias).to(dtype)
         )
+    # bf16 holds an FP8 value times a power of two exactly, down to multiples of 2^-133.
+    decoded = [dequantized(*x, torch.bfloat16, swizzled=False) for x in (a, b)]
     out = a.codes.new_empty(shape, dtype=dtype)
-    kernels_for(out).matmul(a, b, bias, out)
+    kernels(True).matmul(*decoded, bias, out)
     return out
 
 

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from blockscale.arrays import check_float
 from blockscale.errors import BlockscaleError
 from blockscale.formats.microscaling import MXFP8_E4M3
-from blockscale.mx import DType, MXFP8Quantizer, MXFP8Tensor
-from blockscale.mx.dtypes import fp8_format
+from blockscale.mx import DType
+from blockscale.mx.dtypes import FP8_RULES, fp8_format
+from blockscale.mx.operations import quantize_operands
 from blockscale.torch.gemm import Operand, tn_matmul
 
 _BLOCK = 32
@@ -107,15 +109,13 @@ class _Linear(torch.autograd.Function):
         grad_dtype: DType,
         is_recording: bool,
     ) -> torch.Tensor:
-        x, e4m3 = _as_whole_blocks(input), DType.kFloat8E4M3
         wants_dx, wants_dw = (is_recording and needed for needed in ctx.needs_input_grad[:2])
-        ctx.save_for_backward(
-            *(_transposed(weight, e4m3)[:2] if wants_dx else (None, None)),
-            *(_transposed(x, e4m3)[:2] if wants_dw else (None, None)),
-        )
+        x, x_turned = _operands(_as_whole_blocks(input), DType.kFloat8E4M3, True, wants_dw)
+        w, w_turned = _operands(weight, DType.kFloat8E4M3, True, wants_dx)
+        ctx.save_for_backward(*w_turned[:2], *x_turned[:2])
         ctx.input_shape, ctx.grad_dtype = input.shape, grad_dtype
         ctx.dtypes = input.dtype, weight.dtype
-        y = tn_matmul(_rowwise(x, e4m3), _rowwise(weight, e4m3), dtype, bias)
+        y = tn_matmul(x, w, dtype, bias)
         # Detached, the result is not a view, which autograd would refuse to let anyone change in place.
         return _without_padding(y, input.shape).detach()
 
@@ -123,18 +123,16 @@ class _Linear(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         w_codes, w_scales, x_codes, x_scales = ctx.saved_tensors
-        dy, dx, dw, db = _as_whole_blocks(grad), None, None, None
-        if ctx.needs_input_grad[0]:
-            dx = tn_matmul(
-                _rowwise(dy, ctx.grad_dtype), Operand(w_codes, w_scales, MXFP8_E4M3), ctx.dtypes[0]
-            )
+        wants_dx, wants_dw, wants_db = ctx.needs_input_grad[:3]
+        tokens, dx, dw, db = _as_whole_blocks(grad), None, None, None
+        dy, dy_turned = _operands(tokens, ctx.grad_dtype, wants_dx, wants_dw)
+        if wants_dx:
+            dx = tn_matmul(dy, Operand(w_codes, w_scales, MXFP8_E4M3), ctx.dtypes[0])
             dx = _without_padding(dx, ctx.input_shape)
-        if ctx.needs_input_grad[1]:
-            dw = tn_matmul(
-                _transposed(dy, ctx.grad_dtype), Operand(x_codes, x_scales, MXFP8_E4M3), ctx.dtypes[1]
-            )
-        if ctx.needs_input_grad[2]:
-            db = dy.sum(0, dtype=torch.float32)
+        if wants_dw:
+            dw = tn_matmul(dy_turned, Operand(x_codes, x_scales, MXFP8_E4M3), ctx.dtypes[1])
+        if wants_db:
+            db = tokens.sum(0, dtype=torch.float32)
         return dx, dw, db, None, None, None
 
 
@@ -153,14 +151,9 @@ def _without_padding(tokens: torch.Tensor, input_shape: torch.Size) -> torch.Ten
     return tokens[: input_shape[:-1].numel()].reshape(*input_shape[:-1], tokens.shape[1])
 
 
-def _rowwise(x: torch.Tensor, fp8_dtype: DType) -> Operand:
-    return _operand(MXFP8Quantizer(fp8_dtype, columnwise=False)(x))
-
-
-def _transposed(x: torch.Tensor, fp8_dtype: DType) -> Operand:
-    quantizer = MXFP8Quantizer(fp8_dtype)
-    return _operand(quantizer.quantize_rowwise_transpose(x, quantizer.columnwise_scales(x)))
-
-
-def _operand(x: MXFP8Tensor) -> Operand:
-    return Operand(x._rowwise_data, x._rowwise_scale_inv, fp8_format(x._fp8_dtype))
+def _operands(x: torch.Tensor, fp8_dtype: DType, plain: bool, transposed: bool) -> tuple[Operand, Operand]:
+    """The row-wise forms of `x` and of its transpose. One that is not asked for holds Nones."""
+    check_float(x.dtype, "tensor")
+    fmt, rule = fp8_format(fp8_dtype), FP8_RULES[fp8_dtype]
+    outputs = quantize_operands(x, fmt, rule, plain, transposed)
+    return Operand(*outputs[0], fmt), Operand(*outputs[1], fmt)
