@@ -29,12 +29,12 @@ def is_tensor(x: object) -> bool:
 
 def on_gpu(x: Array) -> bool:
     """ROCm builds of torch call their devices CUDA too."""
-    return is_tensor(x) and x.is_cuda
+    return getattr(x, "is_cuda", False)
 
 
 def device_of(x: Array) -> Any:
     """Equal for arrays on one device, whichever their kind."""
-    return x.device if is_tensor(x) and not x.is_cpu else "cpu"
+    return "cpu" if getattr(x, "is_cpu", True) else x.device
 
 
 def is_contiguous(x: Array) -> bool:

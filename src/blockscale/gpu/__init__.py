@@ -1,4 +1,4 @@
 """Triton twins of the microscaling kernels, for CUDA and ROCm tensors.
 
-None of this has run on a GPU. It is tested in Triton's interpreter, and compiled for four targets.
+The AMD and Blackwell targets have never run: they are compiled, and tested in Triton's interpreter.
 """

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from triton import cdiv
+from triton.runtime import driver
 
 from blockscale.formats.microscaling import MicroFormat, ScaleLayout, ScaleRule, scale_layout, scale_shape
 from blockscale.gpu import casts, gemm
@@ -31,10 +32,10 @@ class _Launch:
     def __call__(self, first: Tensor, *others: Tensor | None) -> None:
         # With the numbers fixed, these choose the binary. Triton's own search costs more than a launch.
         key = tuple([x if x is None else (x.dtype, x.data_ptr() % 16) for x in (first, *others)])
-        arguments = first, *others, *self._numbers
-        with torch.cuda.device(first.get_device()):
+        arguments, device = (first, *others, *self._numbers), first.get_device()
+        with torch.cuda.device(device):
             if binary := self._binaries.get(key):
-                binary(*arguments)
+                binary(*arguments, stream=driver.active.get_current_stream(device))
             elif compiled := self._kernel[self._grid](*arguments, **self._options):  # None if interpreted
                 self._binaries[key] = compiled[self._grid]
 
