@@ -12,7 +12,8 @@ def use_tuning(monkeypatch):
 
     def forget_plans():
         for plan in vars(launch).values():
-            getattr(plan, "cache_clear", bool)()
+            if hasattr(plan, "cache_clear"):
+                plan.cache_clear()
 
     def pretend(tuning, all_tensors):
         forget_plans()

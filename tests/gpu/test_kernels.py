@@ -13,7 +13,7 @@ from mx_products import assert_matches_float64, assert_product, rounded
 
 from blockscale import mx
 from blockscale.arrays import same_kind
-from blockscale.gpu.tuning import HOPPER, PORTABLE, tuning_for
+from blockscale.gpu.tuning import HOPPER, PORTABLE, Tile, tuning_for
 from blockscale.torch import MXLinear
 
 pytest.importorskip("triton")
@@ -136,6 +136,11 @@ def test_swizzle_zeroes_the_padding():
 def test_linear_layer(grad_dtype, dtype):
     layer = MXLinear(160, 96, device=DEVICE, dtype=dtype, grad_dtype=grad_dtype)
     assert_matches_float64(layer, tokens=(70,))
+
+
+def test_tiles_in_groups_cover_a_product(use_tuning):
+    use_tuning(PORTABLE._replace(matmul=Tile(32, 64, 4, group=2), depth=64), all_tensors=INTERPRETED)
+    assert_matches_float64(MXLinear(128, 96, device=DEVICE), tokens=(70,))
 
 
 @pytest.mark.parametrize("exponent", [-130, -120, 120])

@@ -1,6 +1,7 @@
 """What any machine can check of the Triton kernels: their bytes in the interpreter, and that they compile."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -30,6 +31,7 @@ TARGETS = {
 def test_kernels_in_the_interpreter():
     """In a process of its own, as Triton chooses between interpreting and compiling when it is imported."""
     command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("test_kernels.py")]
+    command += ["-k", "tuned or linear"]  # here the tunings differ in the product alone
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout
 
@@ -38,14 +40,14 @@ def test_kernels_in_the_interpreter():
 def test_kernels_compile(name, monkeypatch, use_tuning):
     """Real calls, on a driver that compiles each launch for the target and runs nothing."""
     triple, tuning, shared_kib = TARGETS[name]
-    target, binaries = triton.backends.compiler.GPUTarget(*triple), {}
+    target, binaries, ptx = triton.backends.compiler.GPUTarget(*triple), {}, []
 
     def compile_only(kernel, grid):
         def launch(*arguments, **options):
             compiled = kernel.warmup(*arguments, grid=grid, **options)
             binaries[kernel.__name__] = compiled.asm["cubin" if target.backend == "cuda" else "hsaco"]
             assert compiled.metadata.shared <= shared_kib * 1024
-            assert ".ftz" not in compiled.asm.get("ptx", ""), "flushing subnormals would change bytes"
+            ptx.append(compiled.asm.get("ptx", ""))
 
         return launch
 
@@ -58,8 +60,14 @@ def test_kernels_compile(name, monkeypatch, use_tuning):
 
     x, quantizer = torch.zeros(128, 128, dtype=torch.bfloat16), mx.MXFP8Quantizer(E5M2)
     quantizer.optimize_for_gemm = True
-    quantizer(x.half()).dequantize()
+    both = quantizer(x.half())
+    both.update_usage(rowwise_usage=False)
+    both.dequantize()
     quantizer.quantize_rowwise_transpose(x, torch.zeros(4, 128, dtype=torch.uint8))
     MXLinear(128, 128, dtype=x.dtype)(x)
     assert binaries.keys() == {"cast", "move_scales", "dequantize", "matmul"}
     assert all(binary.startswith(b"\x7fELF") for binary in binaries.values())
+    assert ".ftz" not in "".join(ptx), "flushing subnormals would change bytes"
+    # Only these give the CPU's bytes. A conversion by way of float16 would round twice.
+    narrowings = {"cvt.rn.satfinite.e4m3x2.f32", "cvt.rn.satfinite.e5m2x2.f32"} if tuning.native else set()
+    assert set(re.findall(r"cvt\S*\.e\dm\dx2\.\w+", "".join(ptx))) == narrowings

@@ -1,4 +1,4 @@
 """Triton twins of the microscaling kernels, for CUDA and ROCm tensors.
 
-The AMD and Blackwell targets have never run: they are compiled, and tested in Triton's interpreter.
+None of this has run on a GPU. It is tested in Triton's interpreter, and compiled for five targets.
 """

@@ -2,6 +2,7 @@
 
 The functions follow kernels/mx/launch.py: contiguous matrices that are checked. MXFP8 only.
 Whatever depends on shapes alone is worked out once, since a small call's time is all Python's.
+torch.compile is kept out, as it fails when it traces Triton's launcher.
 """
 
 import functools
@@ -40,6 +41,7 @@ class _Launch:
                 self._binaries[key] = compiled[self._grid]
 
 
+@torch.compiler.disable
 def quantize(
     x: Tensor,
     fmt: MicroFormat,
@@ -56,6 +58,7 @@ def quantize(
     launch(x, None, row_data, row_scales, column_data, column_scales)
 
 
+@torch.compiler.disable
 def cast_transpose(
     x: Tensor, fmt: MicroFormat, scales: Tensor, swizzled: bool, out: Tensor, out_scales: Tensor
 ) -> None:
@@ -64,18 +67,21 @@ def cast_transpose(
     launch(x, scales, None, None, out, out_scales)
 
 
+@torch.compiler.disable
 def move_scales(
     source: Tensor, old: ScaleLayout, target: Tensor, new: ScaleLayout, lines: int, blocks: int
 ) -> None:
     _move(source.device, lines, blocks, old, new)(source, target)
 
 
+@torch.compiler.disable
 def dequantize(
     data: Tensor, scales: Tensor, fmt: MicroFormat, columnwise: bool, _amax: None, out: Tensor
 ) -> None:
     _dequantize(out.device, out.shape, fmt, columnwise)(data, scales, out)
 
 
+@torch.compiler.disable
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
     """`out = a @ b.T + bias`, for bf16 rows of whole blocks."""
     _matmul(out.device, out.shape, a.shape[1])(a, b, bias, out)

@@ -1,4 +1,4 @@
-"""The kernels' tiles for each target. Only the H100's were measured."""
+"""The kernels' tiles for each target. None has been measured."""
 
 from typing import NamedTuple
 
@@ -32,7 +32,7 @@ HOPPER = Tuning(
     depth=64,
     native=True,
 )
-# Fits in 64 KiB of shared memory. AMD's FP8 differs by generation, and no other card's bytes were checked.
+# Fits in 64 KiB of shared memory. Integer conversions also suit AMD, whose FP8 differs by generation.
 PORTABLE = HOPPER._replace(matmul=Tile(128, 128, 8, group=8, stages=2), depth=32, native=False)
 
 

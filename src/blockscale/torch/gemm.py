@@ -1,6 +1,6 @@
 """The product of two row-wise MXFP8 matrices, by the best means on their device.
 
-The route through Blackwell's block-scaled cores has never run.
+The two GPU routes have not run on a GPU.
 """
 
 from typing import NamedTuple
