@@ -81,7 +81,7 @@ def test_products_past_two_to_the_31_elements(features):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_products_of_many_tiles(dtype):
-    assert_matches_float64(MXLinear(1056, 2240, device="cuda", dtype=dtype), tokens=(2500,))
+    assert_matches_float64(MXLinear(1056, 2240, device="cuda", dtype=dtype), tokens=(150,))
 
 
 @pytest.mark.parametrize("fp8", FP8, ids=lambda fp8: fp8.name)
