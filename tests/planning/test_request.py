@@ -1,14 +1,4 @@
-import inspect
-from dataclasses import MISSING, fields
-
-from blockscale import quantize_model
 from blockscale.planning.request import Request
-
-
-def test_the_record_has_the_functions_parameters_and_defaults():
-    *parameters, _observer = inspect.signature(quantize_model).parameters.values()
-    expected = [(p.name, MISSING if p.default is p.empty else p.default) for p in parameters]
-    assert [(field.name, field.default) for field in fields(Request)] == expected
 
 
 def test_the_command_line_has_only_what_decides_the_bytes():

@@ -5,14 +5,11 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from blockscale.arrays import Array, DTypeLike, dtype_name, is_tensor
 from blockscale.mx.dtypes import DType, fp8_format
 from blockscale.mx.operations import dequantized
-
-if TYPE_CHECKING:
-    from blockscale.mx.quantizer import MXFP8Quantizer
 
 
 class MXFP8Tensor:
@@ -30,7 +27,7 @@ class MXFP8Tensor:
         dtype: DTypeLike,
         *,
         fp8_dtype: DType,
-        quantizer: MXFP8Quantizer,
+        quantizer: Any,  # the MXFP8Quantizer that refills it
         rowwise_data: Array | None = None,
         rowwise_scale_inv: Array | None = None,
         columnwise_data: Array | None = None,

@@ -2,7 +2,7 @@
 
 import torch
 
-from blockscale.mx.transpose import checked_cast
+from blockscale.mx.checked_cast import checked_cast
 
 
 @torch.library.custom_op(
