@@ -1,5 +1,6 @@
 """A model in memory, and the sessions that run tokens through it."""
 
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -33,6 +34,7 @@ class Engine(Runner):
     def __init__(self, model: Model, threads: int | None = None, observer: Observer | None = None) -> None:
         super().__init__(model, threads)
         structure, observer = self.structure, observer or Observer()
+        self._of_thread = threading.local()
         self.traces = [structure.embedding, *structure.body, structure.to_hidden]
         matrices = [
             *structure.tables,
@@ -46,6 +48,13 @@ class Engine(Runner):
             left -= size
         self.record(self.traces, Caches(self.traces, 1, 1), 1, 1)  # for the small tensors, and the kernels
         observer.advanced(left)
+
+    def logits(self, hidden: np.ndarray) -> np.ndarray:
+        if hidden.shape != (1, *self.structure.to_logits.inputs[0].shape):
+            return super().logits(hidden)
+        if not hasattr(self._of_thread, "head"):  # recording it for every token would slow decoding by 2 %
+            self._of_thread.head = self.record_head(1)
+        return self._of_thread.head(hidden)[0].copy()
 
     def session(self, context: int, sequences: int = 1) -> "Session":
         self.network.check_context(context)

@@ -13,8 +13,6 @@ from blockscale.models.structure import Structure
 from blockscale.models.tracer import Trace
 from blockscale.simd.threads import thread_count
 
-_NO_CACHES = Caches((), 0, 0)
-
 
 class Runner:
     def __init__(self, model: Model, threads: int | None = None) -> None:
@@ -24,9 +22,12 @@ class Runner:
     def record(self, traces: Sequence[Trace], caches: Caches, tokens: int, run: int) -> Pass:
         return Pass(traces, self.weights, caches, tokens, run)
 
+    def record_head(self, tokens: int) -> Pass:
+        return self.record([self.structure.to_logits], Caches((), 0, 0), tokens, tokens)
+
     def logits(self, hidden: np.ndarray) -> np.ndarray:
         """[tokens, vocabulary], in new memory. Safe from several threads."""
         hidden = hidden.reshape(-1, *self.structure.to_logits.inputs[0].shape)
         if not len(hidden):
             return np.empty((0, self.network.vocabulary_size), np.float32)
-        return self.record([self.structure.to_logits], _NO_CACHES, len(hidden), len(hidden))(hidden)[0]
+        return self.record_head(len(hidden))(hidden)[0]
