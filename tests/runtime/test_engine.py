@@ -1,5 +1,7 @@
 """The forward pass against transformers."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -67,6 +69,15 @@ def test_batched_sequences_and_threads_change_nothing(tmp_path):
         session.step([1, 1, 1])
     with pytest.raises(BlockscaleError, match="0 to 511"):
         session.feed([512], 1)
+
+
+def test_single_tokens_logits_stay_their_own_on_any_thread(tmp_path):
+    save_tiny_model("qwen35moe", tmp_path)
+    engine = load_engine(tmp_path, threads=1)
+    hidden = engine.session(200).feed(LONG[:200])
+    with ThreadPoolExecutor(3) as pool:
+        singly = list(pool.map(engine.logits, hidden[:, None]))
+    np.testing.assert_array_equal(np.concatenate(singly), engine.logits(hidden))
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
