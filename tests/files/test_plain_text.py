@@ -54,6 +54,8 @@ def test_a_stray_byte_spoils_nothing_around_it(read, before):
 OTHER_FILES = {
     "gz": gzip.compress(TEXT.encode(), mtime=0),
     "cut": TEXT.encode("utf-16")[:-1],
+    "cut, with no zero byte": "สวัสดี".encode("utf-16")[:-1],
+    "unmarked, with zeros on both sides": ("こんにちは、世界。\u3000一\u3000\n" * 9000).encode("utf-16-le"),
     "zero": b"One zero byte does not make this line\0 UTF-16.",
 }
 

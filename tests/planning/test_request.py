@@ -1,3 +1,6 @@
+import pytest
+
+import blockscale
 from blockscale.planning.request import Request
 
 
@@ -5,3 +8,8 @@ def test_the_command_line_has_only_what_decides_the_bytes():
     request = Request("-odd", "a b", tensor_type={"up": "q8_0"}, seed=0, types=["q4_0", "q8_0"], force=True)
     expected = "blockscale quantize ./-odd -o 'a b' --tensor-type up=q8_0 --seed 0 --types q4_0,q8_0"
     assert request.command_line() == expected
+
+
+def test_a_misspelt_keyword_names_the_function():
+    with pytest.raises(TypeError, match=r"^quantize_model\(\) got an unexpected keyword argument 'pur'"):
+        blockscale.quantize_model("model", pur=True)

@@ -36,10 +36,15 @@ _WIDE = 4096  # from here on, factorising a Hessian is worth LAPACK's own thread
 
 
 class _HoldingWarnings:
-    """An Observer that keeps warnings for the result, and passes all else on."""
+    """An Observer that passes all on, and keeps warnings for the result."""
 
     def __init__(self, caller: Observer, warnings: list[str]) -> None:
-        self._caller, self.warned = caller, warnings.append
+        self._caller, self._warnings = caller, warnings
+
+    def warned(self, message: str) -> None:
+        self._warnings.append(message)
+        if hasattr(self._caller, "warned"):  # one that is no subclass may not have it
+            self._caller.warned(message)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._caller, name)

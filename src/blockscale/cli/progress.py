@@ -25,7 +25,7 @@ _COMPILING = "note: compiling kernels for this CPU; later runs reuse them"
 
 class TerminalObserver(Observer):
     def __init__(self, quiet_seconds: float = 0) -> None:
-        self.warnings_shown = 0
+        self.warnings_shown: set[str] = set()
         self._quiet_seconds = quiet_seconds
         self.work_folder: Path | None = None
         self._bar: Progress | None = None
@@ -36,8 +36,7 @@ class TerminalObserver(Observer):
         for note in plan.notes:
             say(f"note: {note}", err=True)
         for warning in plan.warnings:
-            warn(warning)
-        self.warnings_shown = len(plan.warnings)
+            self.warned(warning)
         self.work_folder = self.work_folder or work_folder(plan.shards[0].path)
 
     def noted(self, message: str) -> None:
@@ -46,6 +45,7 @@ class TerminalObserver(Observer):
 
     def warned(self, message: str) -> None:
         self.close()
+        self.warnings_shown.add(message)
         warn(message)
 
     def working_in(self, folder: Path) -> None:

@@ -10,7 +10,7 @@ from blockscale.words import counted, format_size, some_of
 _WORST_SHOWN = 3
 
 
-def show_result(result: Result, warnings_shown: int, as_json: bool = False) -> None:
+def show_result(result: Result, warnings_shown: set[str], as_json: bool = False) -> None:
     if as_json:
         say_json(asdict(result) | {"files": [str(path) for path in result.files]})
     else:
@@ -21,8 +21,9 @@ def show_result(result: Result, warnings_shown: int, as_json: bool = False) -> N
         _show_worst(result.tensors)
         if result.calibration:
             _show_calibration(result.calibration)
-    for warning in result.warnings[warnings_shown:]:
-        warn(warning)
+    for warning in result.warnings:
+        if warning not in warnings_shown:
+            warn(warning)
 
 
 def _show_plan(tensors: tuple[TensorResult, ...]) -> None:

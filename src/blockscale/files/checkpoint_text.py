@@ -25,13 +25,15 @@ def read_text(path: Path) -> str:
     try:
         return read_bytes(path).decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
-        raise BlockscaleError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from error
+        raise _not_utf8(path, error) from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
     data = read_bytes(path)
     try:
         content = json.loads(data)
+    except UnicodeDecodeError as error:
+        raise _not_utf8(path, error) from error
     except (ValueError, RecursionError) as error:
         raise BlockscaleError(f"{path} is not valid JSON ({error}); mend it or download it again") from error
     if not isinstance(content, dict):
@@ -41,3 +43,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
+
+
+def _not_utf8(path: Path, error: UnicodeDecodeError) -> BlockscaleError:
+    return BlockscaleError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8")

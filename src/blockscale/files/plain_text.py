@@ -1,5 +1,6 @@
 """Text files as people save them, read in blocks."""
 
+import codecs
 import io
 import math
 import re
@@ -49,8 +50,9 @@ def _encoding(start: bytes) -> str:
 
     # Left to choose, it takes many a short text for UTF-16, or swaps its bytes. So UTF-16 without a mark
     # is on offer only where the zero halves of ASCII characters show it.
-    zeros = start[::2].count(0) - start[1::2].count(0)
-    unmarked = [] if abs(zeros) <= len(start) // 20 else ["utf_16_be" if zeros > 0 else "utf_16_le"]
+    (few, _), (many, order) = sorted([(start[::2].count(0), "be"), (start[1::2].count(0), "le")])
+    unmarked = [f"utf_16_{order}"] if many > max(len(start) // 20, 10 * few) else []
     whole = re.sub(rb"[\xd8-\xdf]", b" ", start)  # it rejects a sample that ends in half a surrogate pair
     found = from_bytes(whole, cp_isolation=["utf_16", "utf_32", *unmarked], threshold=math.inf).best()
-    return found.encoding if found else "utf_8_sig"
+    cut_short = start.startswith((codecs.BOM_LE, codecs.BOM_BE))
+    return found.encoding if found else "utf_16" if cut_short else "utf_8_sig"

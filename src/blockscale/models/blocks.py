@@ -14,6 +14,10 @@ def block_of(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def scale_name(weight: str, kind: str = "scale") -> str:
+    return weight.removesuffix("weight") + kind
+
+
 def architecture_of(model: Model) -> str:
     entry = model.metadata.get("general.architecture")
     if entry is None or entry.type != ValueType.STRING or not model.tensors:

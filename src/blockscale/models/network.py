@@ -93,6 +93,7 @@ class Network:
         raise self.settings.invalid("nextn_predict_layers", "0 in this architecture")
 
     def head(self, ops: Ops, at: Sublayer, x: Value) -> Value:
+        """Its last matrix gives the logits, and no other matrix reads that one's input."""
         table = self.table("output.weight" if "output.weight" in self.parameters else _EMBEDDING)
         bias = self.parameters.optional("output.bias", self.vocabulary_size)
         return ops.linear(self.norm(ops, x, "output_norm"), table, bias)

@@ -71,13 +71,21 @@ def parse_overrides(items: str | Iterable[str] | Mapping[str, str]) -> tuple[Ove
     return tuple(map(parse_override, [items] if isinstance(items, str) else items))
 
 
+@dataclass
+class _RefusingStrayBytes(Observer):
+    path: str | Path
+
+    def warned(self, message: str) -> None:
+        raise BlockscaleError(f"{self.path} is not text; a tensor type file lists REGEX=TYPE items")
+
+
 def read_overrides(path: str | Path) -> tuple[Override, ...]:
     """A `--tensor-type-file`: REGEX=TYPE items between white space."""
     with reading(f"the tensor type file {path}"), Path(path).open("rb") as file:  # it may be a pipe
         data = file.read(_LARGEST_OVERRIDE_FILE + 1)
     if len(data) > _LARGEST_OVERRIDE_FILE:
         raise BlockscaleError(f"{path}: it is over 16 MiB, too large for a list of REGEX=TYPE items")
-    text = "".join(decoded_blocks(Path(path), io.BytesIO(data), Observer()))
+    text = "".join(decoded_blocks(Path(path), io.BytesIO(data), _RefusingStrayBytes(path)))
     try:
         return parse_overrides(text.split())
     except BlockscaleError as error:

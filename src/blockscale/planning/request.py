@@ -91,6 +91,7 @@ def takes_fields_of(
         def call(*arguments: Fields.args, **keywords: Fields.kwargs) -> Outcome:
             return function(record(*arguments, **keywords))
 
+        Request.__init__.__qualname__ = function.__name__  # which an error about the arguments names
         outcome = function.__annotations__["return"]
         call.__annotations__ = {field.name: field.type for field in fields(Request)} | {"return": outcome}
         vars(call)["__signature__"] = inspect.signature(record).replace(return_annotation=outcome)

@@ -27,11 +27,6 @@ class Scales(LazyTensor):
         return self.values[None][start:stop]
 
 
-def scale_name(weight: str, kind: str = "scale") -> str:
-    """As GGUF has it."""
-    return weight.removesuffix("weight") + kind
-
-
 def measure_scales(
     planned: Iterable[PlannedTensor],
     tensors: Mapping[str, LazyTensor],

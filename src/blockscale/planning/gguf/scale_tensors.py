@@ -7,10 +7,9 @@ import numpy as np
 from blockscale.files.model import LazyTensor, Model
 from blockscale.formats import F32, NVFP4
 from blockscale.kernels.codec import as_float32
-from blockscale.models.blocks import architecture_of, block_of, mtp_layers
+from blockscale.models.blocks import architecture_of, block_of, mtp_layers, scale_name
 from blockscale.planning.plan import PlannedTensor
 from blockscale.planning.reading import read_values
-from blockscale.planning.tensor_scales import scale_name
 from blockscale.words import some_of
 
 _ATTENTION = {"attn_q", "attn_k", "attn_v", "attn_output"}

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from blockscale.files.lazy_array import LazyArray, Window
 from blockscale.files.model import LazyTensor, Model
+from blockscale.models.blocks import scale_name
 from blockscale.models.conversion import ConvertedTensor
 from blockscale.planning.job import Destination, Job, Tensors
 from blockscale.planning.plan import PlannedTensor
@@ -13,7 +14,6 @@ from blockscale.planning.safetensors.plan import plan_folder
 from blockscale.planning.safetensors.source import LinearCheckpoint
 from blockscale.planning.safetensors.views import AsPlanned, Movable
 from blockscale.planning.schemes import Scheme
-from blockscale.planning.tensor_scales import scale_name
 
 
 class FolderPlanner:
