@@ -35,14 +35,14 @@ PATTERNS = {
 
 def converted(folder, config=None, size=600, **options):
     """The metadata as plain values, under short keys."""
-    metadata, _ = convert_tokenizer(folder, config or {}, size=size, **options)
+    metadata, *_ = convert_tokenizer(folder, config or {}, size=size, **options)
     return {key.removeprefix("tokenizer.").removeprefix("ggml."): v.value for key, v in metadata.items()}
 
 
 @pytest.fixture
 def llama_ids(tmp_path):
     def llama_ids(folder, text=PROBE, size=600, **options):
-        metadata, _ = convert_tokenizer(folder, {}, size=size, **options)
+        metadata, *_ = convert_tokenizer(folder, {}, size=size, **options)
         metadata["general.architecture"] = Value(ValueType.STRING, "llama")
         (tmp_path / "vocabulary.gguf").write_bytes(lay_out(metadata, []).header)
         return llama_token_ids(tmp_path / "vocabulary.gguf", text)
@@ -207,7 +207,7 @@ def test_unusable_files(name, content, message, tmp_path):
 
 def is_refused(folder):
     try:
-        metadata, _ = convert_tokenizer(folder, {}, size=600)
+        metadata, *_ = convert_tokenizer(folder, {}, size=600)
     except BlockscaleError:
         return True
     lay_out(metadata, [])
@@ -259,5 +259,5 @@ def test_damaged_json_is_writable_or_refused(tmp_path):
 @pytest.mark.parametrize(("pre", "noted"), [("qwen3", True), ("qwen2", False), (None, False)])
 def test_an_override_that_contradicts_known_rules_is_announced(tmp_path, pre, noted):
     save(byte_level_tokenizer(PATTERNS["qwen2"]), tmp_path)
-    _, notes = convert_tokenizer(tmp_path, {}, size=600, pre=pre)
+    _, notes, _ = convert_tokenizer(tmp_path, {}, size=600, pre=pre)
     assert any("splitting rules of qwen2" in note for note in notes) == noted

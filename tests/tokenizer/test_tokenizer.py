@@ -45,7 +45,7 @@ def random_texts(count):
 
 
 def converted(folder, size=600, **options):
-    metadata, _ = convert_tokenizer(folder, {}, size=size, **options)
+    metadata, *_ = convert_tokenizer(folder, {}, size=size, **options)
     return Model("tiny", metadata | {"general.architecture": Value(ValueType.STRING, "llama")}, [], [])
 
 

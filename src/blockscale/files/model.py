@@ -98,3 +98,4 @@ class Model:
     tensors: list[LazyTensor]
     files: list[Path]  # all that it is read from
     notes: list[str] = field(default_factory=list)  # for the user: what was left out or assumed
+    warnings: list[str] = field(default_factory=list)  # how it may differ from what its source means

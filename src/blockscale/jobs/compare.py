@@ -36,7 +36,7 @@ def compare_models(
     """A row for each source, and the base's. The text is checked before any weights are read."""
     models = _opened([*filter(None, [base]), *sources], revision)
     for source, model in models.items():
-        for note in model.notes:
+        for note in (*model.notes, *model.warnings):
             observer.warned(f"{source}: {note}")
     tokens = _shared_chunks(models, text, context, chunks, observer)
     engines = {source: Engine(model, threads, observer) for source, model in models.items()}

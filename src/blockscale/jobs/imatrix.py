@@ -44,7 +44,7 @@ def make_imatrix(
     if source and text:
         model = open_model(source, revision)
         check_destination(output, force=force, inputs=model.files)
-        for note in model.notes:
+        for note in (*model.notes, *model.warnings):
             observer.warned(note)
         sizes = {tensor.name: tensor.columns * int(np.prod(tensor.shape[:-2])) for tensor in model.tensors}
         for name, sums in totals.sums.items():

@@ -74,7 +74,7 @@ class CheckpointSource:
         notes += account_for_leftovers(weights, has_mtp=mtp_layers > 0, has_blocks=mtp != "only")
 
         size = None if kind.may_omit_vocab_size and "vocab_size" not in config else architecture.vocab_size
-        tokenizer, tokenizer_notes = convert_tokenizer(
+        tokenizer, tokenizer_notes, warnings = convert_tokenizer(
             self.folder, config.values, size=size, pre=tokenizer_pre, space_prefix=kind.space_prefix
         )
         notes += tokenizer_notes
@@ -82,7 +82,8 @@ class CheckpointSource:
 
         name = name or model_name(self.folder.resolve())
         tensors: list[LazyTensor] = [ConvertedTensor(*entry) for entry in arrays.items()]
-        return Model(name, _metadata(name, architecture, tensors) | tokenizer, tensors, self.files, notes)
+        metadata = _metadata(name, architecture, tensors) | tokenizer
+        return Model(name, metadata, tensors, self.files, notes, warnings)
 
 
 def convert_checkpoint(folder: Path, **options: Any) -> Model:

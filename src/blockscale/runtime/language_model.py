@@ -58,7 +58,7 @@ class LanguageModel:
     def __init__(self, engine: Engine, context: int | None = None) -> None:
         trained = engine.network.context_length
         self.context = context or min(trained, _DEFAULT_CONTEXT)
-        self.notes = list(engine.model.notes)
+        self.notes = [*engine.model.notes, *engine.model.warnings]
         if self.context > trained:
             self.notes.append(f"the model was trained on {trained:,} tokens, and gets worse beyond")
         self._engine = engine

@@ -23,8 +23,8 @@ def convert_tokenizer(
     size: int | None = None,
     pre: str | None = None,
     space_prefix: bool | None = None,
-) -> tuple[Metadata, list[str]]:
-    """The metadata, and notes for the user.
+) -> tuple[Metadata, list[str], list[str]]:
+    """The metadata, and notes and warnings for the user.
 
     The list is filled up to `size`, the rows of the embedding; without one it ends with the trained tokens.
     `pre` and `space_prefix` override what the files say.
@@ -69,7 +69,7 @@ def convert_tokenizer(
         folder, settings
     )
     _require_unicode(folder, metadata)
-    return metadata, vocabulary.notes
+    return metadata, vocabulary.notes, vocabulary.warnings
 
 
 def _read_vocabulary(folder: Path, definition: Json, class_name: str, pre: str | None) -> Vocabulary:

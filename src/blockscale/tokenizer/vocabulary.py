@@ -47,3 +47,4 @@ class Vocabulary:
     space_prefix: bool | None = None
     special_ids: dict[str, int] = field(default_factory=dict)  # the model file's own, by role
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)

@@ -49,7 +49,7 @@ class GgufPlanner:
             *self.last_edits,
         ]
         plan = place(rescaled.tensors, with_edits(model.metadata, edits), self.destination, len(model.files))
-        warnings = [*idle_overrides(tensors, recipe), *matched.warnings, *plan.warnings]
+        warnings = [*model.warnings, *idle_overrides(tensors, recipe), *matched.warnings, *plan.warnings]
         if any(tensor.format == Q2_0_ROCMFPX for tensor in tensors):
             warnings.append(
                 f"the id of {Q2_0_ROCMFPX.label}, {Q2_0_ROCMFPX.ggml_id}, means another type in some forks; "
@@ -71,7 +71,8 @@ class GgufPlanner:
 def copying_job(model: Model, destination: Destination) -> Job:
     """Write the model as it is: the same metadata, and the same tensors in the same order."""
     plan = place([PlannedTensor.copy_of(tensor) for tensor in model.tensors], model.metadata, destination)
-    return Job(replace(plan, notes=tuple(model.notes)), {t.name: t for t in model.tensors}, model.files)
+    plan = replace(plan, notes=tuple(model.notes), warnings=(*model.warnings, *plan.warnings))
+    return Job(plan, {t.name: t for t in model.tensors}, model.files)
 
 
 def _shard_of(tensor: LazyTensor) -> int:
