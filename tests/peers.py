@@ -3,8 +3,10 @@
 import os
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -37,3 +39,18 @@ def run_llama(tool, *args):
     )
     assert result.returncode == 0, result.stderr[-3000:]
     return result
+
+
+def llama_predictions(model, text, *options):
+    """Where llama-perplexity scores: [chunks, tokens, vocabulary] of log-probabilities, and the true ids.
+
+    They come from the file that it saves, because it can exit before its log is written out.
+    """
+    with tempfile.NamedTemporaryFile() as saved:
+        run_llama("llama-perplexity", "-m", model, "-f", text, "--kl-divergence-base", saved.name, *options)
+        context, vocabulary, chunks = np.fromfile(saved.name, "<i4", 3, offset=8)
+        ids = np.fromfile(saved.name, "<i4", chunks * context, offset=20).reshape(chunks, context)
+        row = [("step", "<f4", (1,)), ("floor", "<f4", (1,)), ("codes", "<u2", vocabulary + vocabulary % 2)]
+        rows = np.fromfile(saved.name, row, offset=20 + ids.nbytes).reshape(chunks, -1)
+    logs = rows["step"] * rows["codes"][..., :vocabulary].astype(np.float64) + rows["floor"]
+    return logs, ids[:, -rows.shape[1] :]

@@ -1,11 +1,12 @@
 import json
-import re
 
 import numpy as np
 import pytest
-from peers import run_llama
+from peers import llama_predictions
 from quantizing import exit_code
 from safetensors.torch import load_file
+from scipy.special import rel_entr
+from scipy.stats import sem
 from tiny_ggufs import save_text, save_tiny_gguf
 from tiny_models import edit_json, edit_weights
 from tiny_tokenizers import byte_level_tokenizer
@@ -29,37 +30,35 @@ def evaluated(capsys, *args):
     return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
 
 
-def llama_perplexity(*args):
-    for _ in range(5):  # on a busy machine it can exit before its logging thread has written the last lines
-        result = run_llama("llama-perplexity", "-f", "text", "-c", 64, "-b", 64, "-t", 1, *args)
-        output = result.stdout + result.stderr
-        if re.search("Final estimate|Same top p:", output):
-            break
-    return lambda label: [
-        float(n) for n in re.search(rf"{label}\s*([\d.]+)(?:\D+([\d.]+))?", output).groups("0")
-    ]
+def predicted(model):
+    return llama_predictions(model, "text", "-c", 64, "-b", 64, "-t", 1)
 
 
 @pytest.mark.parametrize("bos", [False, True])
 def test_perplexity_is_llama_cpps(bos, tmp_path, capsys):
     save_tiny_gguf("llama", tmp_path / "m", add_bos_token=bos)
     (row,) = evaluated(capsys, "m/model.gguf")
-    assert [row["ppl"], row["ppl_error"]] == pytest.approx(
-        llama_perplexity("-m", "m/model.gguf")("PPL ="), rel=1e-3
-    )
-    assert row["tokens"] == 31 * row["chunks"] and "kld" not in row
+    logs, targets = predicted("m/model.gguf")
+    losses = -np.take_along_axis(logs, targets[..., None], 2).mean(axis=(1, 2))
+    # Both cache keys and values in fp16. The error is a spread of nearly equal means, so it feels that more.
+    assert row["ppl"] == pytest.approx(np.exp(losses.mean()), rel=1e-3)
+    assert row["ppl_error"] / row["ppl"] == pytest.approx(sem(losses), rel=5e-3)
+    assert (row["chunks"], row["tokens"]) == (len(targets), targets.size) and "kld" not in row
 
 
 def test_divergence_is_llama_cpps(capsys, monkeypatch):
     monkeypatch.setattr(divergence, "_SLICE_LOGITS", 512 * 17)
-    llama_perplexity("-m", "model.gguf", "--kl-divergence-base", "logits")
-    figure = llama_perplexity("-m", "q4.gguf", "--kl-divergence-base", "logits", "--kl-divergence")
-    (row,) = evaluated(capsys, "q4.gguf", "--base", "model.gguf")
-    # The two round activations to 8 bits at slightly different values.
-    assert [row["kld"], row["kld_error"]] == pytest.approx(figure(r"Mean +KLD:"), rel=0.05)
-    assert row["kld_median"] == pytest.approx(figure(r"Median +KLD:")[0], rel=0.05)
-    assert row["kld_p999"] == pytest.approx(figure(r"99\.9% +KLD:")[0], rel=0.15)
-    assert 100 * row["same_top"] == pytest.approx(figure("Same top p:")[0], abs=3)
+    # Decoded, because the two would round the activations of a quantized product differently.
+    quantize_model("q4.gguf", "decoded.gguf", preset="F32", allow_requantize=True)
+    base, own = (np.exp(predicted(model)[0]) for model in ("model.gguf", "decoded.gguf"))
+    klds, same = rel_entr(base, own).sum(axis=2), base.argmax(axis=2) == own.argmax(axis=2)
+    (row,) = evaluated(capsys, "decoded.gguf", "--base", "model.gguf")
+    expected = [klds.mean(), sem(klds.mean(axis=1)), *np.percentile(klds, [50, 99.9])]
+    found = [row[key] for key in ("kld", "kld_error", "kld_median", "kld_p999")]
+    assert found == pytest.approx(expected, rel=0.01)
+    two_near_ties = 2 / same.size
+    assert row["same_top"] == pytest.approx(same.mean(), abs=two_near_ties)
+    assert row["same_top_error"] == pytest.approx(sem(same.mean(axis=1)), abs=two_near_ties)
 
 
 def test_a_model_against_its_copy_with_logits_spanning_40(tmp_path, capsys):
@@ -92,6 +91,20 @@ def test_a_table_and_a_plot(tmp_path, capsys):
     assert "q4.gguf" in (tmp_path / "p.svg").read_text()
     assert exit_code(*args) == 1
     assert "--force" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["q.gguf", "SmolLM2-135M-Instruct-Q4_0_ROCMFP4.gguf", "模型" * 30 + ".gguf"])
+def test_the_tables_fit_80_columns_even_for_a_ruined_model(name, tmp_path, capsys):
+    (tmp_path / "q4.gguf").rename(name)
+    head = load_file("source/model.safetensors")["lm_head.weight"]
+    edit_weights(tmp_path / "source", {"lm_head.weight": head * -1e4})
+    args = name, "source", "--base", "model.gguf", "--chunks", 2
+    row = evaluated(capsys, *args)[0]
+    assert exit_code("eval", *args, "--text", "text", "-c", 64) == 0
+    out = capsys.readouterr().out
+    assert max(len(line.encode("gbk", "replace")) - line.count("±") for line in out.splitlines()) <= 80
+    assert out.replace("\n", "").count(name) == 2
+    assert f"{row['kld']:.5f} ± {row['kld_error']:.5f}" in out
 
 
 def test_a_ten_token_text(tmp_path, capsys):

@@ -6,9 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from blockscale.backends.cpu.runner import Runner
-from blockscale.evaluation.divergence import divergences
+from blockscale.evaluation.divergence import mean_divergences
 from blockscale.evaluation.layerwise import through_body
-from blockscale.evaluation.tallies import Mean
 from blockscale.files.model import LazyTensor, Model
 from blockscale.planning.result import Divergence
 from blockscale.progress import Observer
@@ -27,7 +26,7 @@ def compare(
     for model in (source, *(replace(source, tensors=list(tensors.values())) for tensors in variants)):
         runs.append(through_body(Runner(model, threads), chunks))
         observer.advanced(1)
-    means = [Mean().add(own) for own in divergences(runs[0], runs[1:], first=chunks.shape[1] // 2)]
+    means = mean_divergences(runs[0], runs[1:], first=chunks.shape[1] // 2)
     observer.advanced(1)
     return [
         Divergence(own.value, own.error, own.count) if own.count and np.isfinite(own.value) else None

@@ -34,12 +34,24 @@ def say_json(document: Any) -> None:
     click.echo(json.dumps(document, allow_nan=False))
 
 
-def say_table(rows: Sequence[Sequence[object]], *, right: Collection[int] = (), indent: int = 2) -> None:
-    """Aligned columns; those whose index is in `right` are flush right."""
+def say_table(
+    rows: Sequence[Sequence[object]], *, right: Collection[int] = (), indent: int = 2, fit: int | None = None
+) -> None:
+    """Aligned columns; those whose index is in `right` are flush right.
+
+    Where the table would be wider than `fit`, a long first cell stands above the rest of its row.
+    """
+    from rich.cells import cell_len, chop_cells  # Chinese takes two columns, and an accent none
+
     cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    if fit and (surplus := indent + sum(widths) + 2 * (len(widths) - 1) - fit) > 0:
+        widths[0] = max(0, widths[0] - surplus)
     for row in cells:
-        padded = (
-            cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(row)
-        )
+        if fit and cell_len(row[0]) > widths[0]:
+            for line in chop_cells(row[0], fit - indent):
+                say(" " * indent + line)
+            row[0] = ""
+        gaps = (" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
+        padded = (gap + row[i] if i in right else row[i] + gap for i, gap in enumerate(gaps))
         say((" " * indent + "  ".join(padded)).rstrip())

@@ -7,6 +7,7 @@ import numpy as np
 
 from blockscale.backends.cpu.runner import Runner
 from blockscale.evaluation.layerwise import Streams
+from blockscale.evaluation.tallies import Mean
 from blockscale.ops import reductions
 
 _SLICE_LOGITS = 2**22
@@ -54,6 +55,21 @@ def divergences(base: Streams, others: Sequence[Streams], first: int = 0) -> np.
 
     Tokens that overflow the base are left out.
     """
+    return _divergences(base, others, first)[0]
+
+
+def mean_divergences(base: Streams, others: Sequence[Streams], first: int = 0) -> list[Mean]:
+    """The same, as a mean for each of the others."""
+    found, chunk_of = _divergences(base, others, first)
+    means = [Mean() for _ in others]
+    for mean, own in zip(means, found, strict=True):
+        for chunk in np.unique(chunk_of):
+            mean.add(own[chunk_of == chunk], chunk)
+    return means
+
+
+def _divergences(base: Streams, others: Sequence[Streams], first: int) -> tuple[np.ndarray, np.ndarray]:
+    """With each token's chunk."""
     everyone = [base, *others]
     for streams in everyone:
         streams.advance(streams.runner.structure.to_hidden)
@@ -63,4 +79,4 @@ def divergences(base: Streams, others: Sequence[Streams], first: int = 0) -> np.
     with np.errstate(invalid="ignore"):
         for part, number, own, reference in predictions([streams.runner for streams in everyone], hidden):
             found[number, part] = own.divergence_from(reference)
-    return found[1:]
+    return found[1:], usable.nonzero()[0]

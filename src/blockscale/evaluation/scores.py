@@ -61,10 +61,10 @@ def evaluate(
                     f"{distinct[number].model.name} gives a NaN or Inf in chunk {index + 1}; "
                     "try `blockscale inspect --check`"
                 )
-            score.nll.add(-logs[np.arange(len(logs)), targets[part]])
+            score.nll.add(-logs[np.arange(len(logs)), targets[part]], index)
             if base:
-                score.same_top.add(own.top == reference.top)
-                score.kld.add(kld := own.divergence_from(reference))
+                score.same_top.add(own.top == reference.top, index)
+                score.kld.add(kld := own.divergence_from(reference), index)
                 score.kld_distribution.add(kld)
         observer.advanced(1)
     return scores

@@ -1,6 +1,7 @@
-"""Statistics of a stream of numbers, in memory that does not grow with it."""
+"""Statistics of a number for each token, without keeping those numbers."""
 
 import math
+from collections import defaultdict
 
 import numpy as np
 
@@ -11,13 +12,14 @@ class Mean:
     def __init__(self) -> None:
         self.count = 0
         self._sum = self._squares = 0.0
+        self._by_chunk: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(2))  # tokens, and their sum
 
-    def add(self, values: np.ndarray) -> "Mean":
+    def add(self, values: np.ndarray, chunk: int) -> None:
         wide = values.astype(np.float64)
         self.count += len(wide)
-        self._sum += float(wide.sum())
+        self._sum += (total := float(wide.sum()))
         self._squares += float((wide * wide).sum())
-        return self
+        self._by_chunk[chunk] += len(wide), total
 
     @property
     def value(self) -> float:
@@ -25,8 +27,14 @@ class Mean:
 
     @property
     def error(self) -> float:
-        """The standard error of the mean."""
-        return math.sqrt(max(0, self._squares / self.count - self.value**2) / max(1, self.count - 1))
+        """The standard error of the mean. The samples are chunks, since a chunk's tokens go together.
+
+        One chunk shows no spread of chunks, so there its tokens have to stand in.
+        """
+        if (chunks := len(self._by_chunk)) < 2:
+            return math.sqrt(max(0, self._squares / self.count - self.value**2) / max(1, self.count - 1))
+        tokens, sums = np.transpose(list(self._by_chunk.values()))
+        return math.sqrt(np.square(sums - tokens * self.value).sum() * chunks / (chunks - 1)) / self.count
 
 
 class Distribution:

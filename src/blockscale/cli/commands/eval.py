@@ -12,6 +12,7 @@ from blockscale.errors import BlockscaleError
 from blockscale.words import counted, format_size
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_COLUMNS = 80
 _TAIL = {"median": "kld_median", "90%": "kld_p90", "99%": "kld_p99", "99.9%": "kld_p999"}
 
 
@@ -41,7 +42,7 @@ def command(plot: Path | None, force: bool, as_json: bool, **options: Any) -> No
         for row in rows:
             say_json(row)
     else:
-        _show_table(rows, base)
+        _show_tables(rows, base)
     if plot:
         from blockscale.cli.quality_plot import draw
 
@@ -58,26 +59,34 @@ def _check_plot(plot: Path, force: bool, inputs: list[str | None]) -> None:
     check_destination(plot, force=force, inputs=[Path(name) for name in inputs if name])
 
 
-def _show_table(rows: list[dict[str, Any]], base: dict[str, Any] | None) -> None:
-    header = ["model", "tensors", "bits", "perplexity", *(["mean KLD", *_TAIL, "same top"] if base else [])]
-    table = [header]
+def _show_tables(rows: list[dict[str, Any]], base: dict[str, Any] | None) -> None:
+    def show(header: list[str], lines: list[list[str]]) -> None:
+        say_table([header, *lines], right=range(1, len(header)), indent=0, fit=_COLUMNS)
+
+    first = [base | {"model": f"{base['model']} (base)"}] if base else []
+    show(["model", "tensors", "bits", "perplexity"], [_own_cells(row) for row in first + rows])
     if base:
-        table.append([f"{base['model']} (base)", *_own_cells(base)] + [""] * (len(header) - 4))
-    for row in rows:
-        table.append([row["model"], *_own_cells(row), *(_distance_cells(row) if base else [])])
-    say_table(table, right=range(1, len(header)), indent=0)
+        say()
+        show(["model", "mean KLD", *_TAIL, "same top"], [_distance_cells(row) for row in rows])
+        say()
     tokens, chunks, context = (rows[0][key] for key in ("tokens", "chunks", "context"))
     say(f"{counted(tokens, 'token')} scored, in {counted(chunks, 'chunk')} of {context:,}")
+    if chunks > 1:
+        say("± is the standard error over chunks")
+    else:
+        say("± is over tokens, which understates it; it takes several chunks to tell")
 
 
 def _own_cells(row: dict[str, Any]) -> list[str]:
-    return [
-        format_size(row["size"]),
-        f"{row['bits_per_weight']:.2f}",
-        f"{row['ppl']:.3f} ± {row['ppl_error']:.3f}",
-    ]
+    perplexity = f"{_number(row['ppl'], 3)} ± {_number(row['ppl_error'], 3)}"
+    return [row["model"], format_size(row["size"]), f"{row['bits_per_weight']:.2f}", perplexity]
 
 
 def _distance_cells(row: dict[str, Any]) -> list[str]:
-    tail = (f"{row[key]:.4f}" for key in _TAIL.values())
-    return [f"{row['kld']:.5f} ± {row['kld_error']:.5f}", *tail, f"{row['same_top']:.1%}"]
+    mean = f"{_number(row['kld'], 5)} ± {_number(row['kld_error'], 5)}"
+    return [row["model"], mean, *(_number(row[key], 4) for key in _TAIL.values()), f"{row['same_top']:.1%}"]
+
+
+def _number(value: float, decimals: int) -> str:
+    """In at most nine characters, even for a ruined model."""
+    return text if len(text := f"{value:.{decimals}f}") <= 9 else f"{value:.3g}"
