@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from calibrating import Stages, calibrate, names_in, prose, stock_divergence, tiny_gguf, write_text
-from quantizing import add_byte_tokenizer, exit_code, runnable_parts, true_weights, types, write_model
+from quantizing import add_byte_tokenizer, exit_code, runnable_parts, stored, true_weights, types, write_model
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.gguf.reader import read_gguf
@@ -122,12 +122,13 @@ def edited_model(path, edit, architecture="llama", **options):
     return write_model(path, tensors, architecture, keys, add_byte_tokenizer)
 
 
-def test_an_expert_that_no_token_reaches_falls_back_alone(text, tmp_path):
-    def shun_an_expert(keys, tensors):
-        keys["expert_used_count"] = 1
-        router = tensors["blk.0.ffn_gate_inp.weight"]
-        router[1], router[2] = -router[0], 0  # one of the first two always wins
+def shun_an_expert(keys, tensors):
+    keys["expert_used_count"] = 1
+    router = tensors["blk.0.ffn_gate_inp.weight"]
+    router[1], router[2] = -router[0], 0  # one of the first two always wins
 
+
+def test_an_expert_that_no_token_reaches_falls_back_alone(text, tmp_path):
     source = edited_model(tmp_path / "source.gguf", shun_an_expert, experts=3)
     result = calibrate(source, tmp_path / "out.gguf", text, calibration_tokens=512)
     (warning,) = result.warnings
@@ -136,6 +137,30 @@ def test_an_expert_that_no_token_reaches_falls_back_alone(text, tmp_path):
     exact, rounded = (true_weights(file)[name][2] for file in (source, result.files[0]))
     assert np.linalg.norm(rounded - exact) < 0.12 * np.linalg.norm(exact)
     assert result.calibration.kld.mean < result.calibration.plain_kld.mean
+
+
+def fp6_codes(path):
+    """Read as the forks read them: six bits each, from the lowest bit of a block's first 24 bytes."""
+    data = stored(path)
+    blocks = {
+        name: data[name].reshape(-1, 26) for name, kind in types(path).items() if kind == "q6_0_rocmfpx"
+    }
+    return {
+        name: np.unpackbits(own[:, :24], bitorder="little").reshape(-1, 6) @ (1 << np.arange(6))
+        for name, own in blocks.items()
+    }
+
+
+@pytest.mark.parametrize("options", [{"pure": True}, {"target_bpw": 8, "types": "q6_0_rocmfpx"}])
+def test_calibration_never_writes_the_fp6_code_that_forks_misread(options, text, tmp_path):
+    source = edited_model(tmp_path / "source.gguf", shun_an_expert, experts=3)
+    plain = quantize_model(source, tmp_path / "plain.gguf", "Q6_0_ROCMFPX", pure=True).files[0]
+    result = calibrate(
+        source, tmp_path / "out.gguf", text, preset="Q6_0_ROCMFPX", calibration_tokens=256, **options
+    )
+    before, after = fp6_codes(plain), fp6_codes(result.files[0])
+    assert {"token_embd.weight", "output.weight", "blk.0.ffn_down_exps.weight"} <= after.keys()
+    assert all(32 in before[name] and 32 not in codes for name, codes in after.items())
 
 
 @pytest.mark.parametrize("options", [{}, {"target_bpw": 5}])

@@ -10,7 +10,7 @@ from blockscale.calibration.fitting.rounding import Hessian, plain_factor, round
 from blockscale.calibration.sizing.budget import Choice, best_mix, smallest_mix
 from blockscale.calibration.tensors import read_floats
 from blockscale.evaluation.layerwise import Streams, walk
-from blockscale.formats import BLOCK_FORMATS, Q4_0, Q8_0
+from blockscale.formats import BLOCK_FORMATS, Q4_0, Q6_0_ROCMFPX, Q8_0
 from blockscale.formats.uniform import UniformFormat
 from blockscale.models.source import open_model
 from blockscale.runtime.engine import Engine
@@ -120,7 +120,7 @@ def test_without_feedback_each_weight_takes_the_nearest_level_of_the_record(fmt)
     levels, scales, offsets = fmt.split(fmt.blocks(round_rows(weights, fmt, plain_factor(256)).data))
     assert set(np.unique(levels)) <= set(fmt.codebook)
     groups = weights.reshape(*scales.shape, -1) - (0 if offsets is None else offsets[..., None])
-    usable = np.array([level for level in fmt.codebook if level > -128])
+    usable = np.array([level for level in fmt.codebook if level > (-32 if fmt == Q6_0_ROCMFPX else -128)])
     least = abs(groups[..., None] - scales[..., None, None] * usable).min(axis=-1)
     np.testing.assert_allclose(
         abs(groups - scales[..., None] * levels.reshape(groups.shape)), least, atol=1e-6

@@ -89,8 +89,9 @@ class _MinifloatGrid(Grid):
 
     def __init__(self, fmt: BlockFormat) -> None:
         super().__init__(fmt)
+        self.low = -self.top  # not FP6's -32, which the CPU product of some forks reads as 0
         self.is_mx = fmt.scale_type == "e8m0"
-        self.below, self.candidates = (1, 3) if self.is_mx else (1, 4) if self.is_even else (5, 14)
+        self.below, self.candidates = (1, 3) if self.is_mx else (1, 6) if self.is_even else (5, 14)
 
     def candidate(self, number: Vec, low: Vec, high: Vec, units: Pair) -> Pair:
         largest, step = maximum(-low, high), number - self.below
