@@ -1,28 +1,44 @@
 import itertools
 import json
+import re
+import subprocess
 import tracemalloc
 from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import transformers
 from calibrating import Warnings, prose
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from piping import piped
 from quantizing import add_byte_tokenizer, runnable_parts, write_model
+from tiny_tokenizers import byte_level_tokenizer
 
 from blockscale.calibration.options import Options
-from blockscale.calibration.text.chunks import calibration_chunks, with_sampler
+from blockscale.calibration.text.chunks import _Encoder, calibration_chunks, with_sampler
 from blockscale.calibration.text.documents import read_passages
 from blockscale.calibration.text.prompts import openings
+from blockscale.calibration.text.records import Conversation
 from blockscale.errors import BlockscaleError
 from blockscale.files.gguf.reader import read_gguf
+from blockscale.files.model import Value, ValueType
 from blockscale.models.source import open_model
 from blockscale.progress import Observer
+from blockscale.tokenizer import template_worker
 from blockscale.tokenizer.tokenizer import Tokenizer
 
 BOS, EOS, FIRST_BYTE = 1, 2, 3
 CHAT = [{"role": "user", "content": "Hi?"}, {"role": "assistant", "content": "Hello."}]
+TOOLS = [{"type": "function", "function": {"name": "weigh"}}]
+CALL = {"function": {"name": "weigh", "arguments": '{"sacks": 3}'}}
+CALLING = [
+    CHAT[0],
+    {"role": "assistant", "content": None, "tool_calls": [CALL]},
+    {"role": "tool", "content": {"kg": 90}, "tool_call_id": "a"},
+    CHAT[1] | {"reasoning_content": "Hm."},
+]
 
 
 def byte_model(path, edit=lambda tensors: None):
@@ -68,6 +84,10 @@ def saved(folder, content, name="text.jsonl", encoding="utf-8"):
         ({"text": "half \ud83d"}, "half \ufffd"),
         ({"messages": CHAT}, CHAT),
         (CHAT, CHAT),
+        ({"messages": json.dumps(CHAT)}, CHAT),
+        ({"messages": list(map(json.dumps, CHAT))}, CHAT),
+        ({"Messages": [{key.title(): own for key, own in turn.items()} for turn in CHAT]}, CHAT),
+        ({"system": "Be", "conversations": CHAT}, [{"role": "system", "content": "Be"}, *CHAT]),
         ({"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi?"}]}, CHAT[1]]}, CHAT),
         ({"messages": [CHAT[0], {"role": "assistant", "content": None, "tool_calls": []}, CHAT[1]]}, CHAT),
         ({"conversations": [{"from": "human", "value": "Hi?"}, {"from": "gpt", "value": "Hello."}]}, CHAT),
@@ -77,6 +97,7 @@ def saved(folder, content, name="text.jsonl", encoding="utf-8"):
     ],
 )
 def test_shapes_of_record(record, expected, tmp_path):
+    expected = Conversation(expected) if isinstance(expected, list) else expected
     assert documents(saved(tmp_path, f"{json.dumps(record)}\n" * 2)) == [expected] * 2
 
 
@@ -90,9 +111,27 @@ def test_ways_of_saving_json(layout, encoding, tmp_path):
     assert documents(saved(tmp_path, content, "no-telling.txt", encoding)) == texts
 
 
-@pytest.mark.parametrize("content", ["[1] A footnote", "{{Infobox}}", '"Quoted," she said.', "x" * 5000])
+@pytest.mark.parametrize(
+    "content",
+    [
+        "[1] A footnote",
+        "{{Infobox}}",
+        '"Quoted," she said.',
+        "x" * 5000,
+        '{"title": "The mill", "text": "A long summary of all that follows"}\nIt stood.',
+        '{"text": "a"}\n\n# The mill\n\nIt stood by the river.\n"Still," she said.',
+        '{"a": 1} is how an object is written.',
+        json.dumps(dict.fromkeys("abcdef", 1), indent=2) + "\n" + "It stood by the river. " * 9,
+    ],
+    ids=lambda content: content[:20],
+)
 def test_plain_text_is_not_taken_for_json(content, tmp_path):
     assert documents(saved(tmp_path, content, "text.txt")) == [content]
+
+
+def test_damaged_records_are_not_taken_for_prose(tmp_path):
+    with pytest.raises(BlockscaleError, match="line 3 is not valid JSON"):
+        documents(saved(tmp_path, '{"text": "a"}\n{"text": "b"}\nDone.', "text.txt"))
 
 
 def test_comments_and_fences_are_passed_over(tmp_path):
@@ -136,7 +175,9 @@ def test_refusals(model, content, message, tmp_path):
         chunks_of(model, text=saved(tmp_path, content))
 
 
-FIELDS = st.sampled_from(["text", "messages", "role", "content", "prompt", "completion", "data", "from"])
+FIELDS = st.sampled_from(
+    ["text", "messages", "role", "content", "prompt", "completion", "data", "from", "tools", "tool_calls"]
+)
 VALUES = st.recursive(
     st.none() | st.integers() | st.text(max_size=4),
     lambda v: st.lists(v) | st.dictionaries(FIELDS, v),
@@ -161,6 +202,75 @@ def test_chats_go_through_the_template_or_else_are_plain(model, tmp_path):
     chunks, _, warnings = chunks_of(replace(model, metadata=metadata), text=path)
     assert spelled(chunks).replace("▁", "") == "Hi?\n\nHello."
     assert "no chat template" in warnings[0]
+
+
+def with_template(model, source):
+    return replace(
+        model, metadata=model.metadata | {"tokenizer.chat_template": Value(ValueType.STRING, source)}
+    )
+
+
+def rendered(model, source, records, folder):
+    """All the text that calibration makes of them, and its warnings about the template."""
+    path = saved(folder, "\n".join(map(json.dumps, records)))
+    encoder = _Encoder(with_template(model, source), heard := Warnings())
+    ids = [token for passage in read_passages(path, heard) for token in encoder.encode(passage, True)]
+    return spelled(ids).replace("▁", " ").strip(), heard.messages
+
+
+@pytest.mark.parametrize("packed", [lambda value: value, json.dumps], ids=["plain", "as strings"])
+def test_tools_calls_and_reasoning_reach_the_template(model, packed, tmp_path):
+    source = "{{ tools | tojson }}{{ messages | tojson(sort_keys=true) }}{{ add_generation_prompt }}"
+    original = transformers.PreTrainedTokenizerFast(tokenizer_object=byte_level_tokenizer())
+    as_text = [turn | {"content": '{"kg": 90}'} if turn["role"] == "tool" else turn for turn in CALLING]
+    expected = original.apply_chat_template(as_text, TOOLS, chat_template=source, tokenize=False)
+    record = {"messages": packed(CALLING), "tools": packed(TOOLS)}
+    assert rendered(model, source, [record], tmp_path) == (expected, [])
+
+
+def test_a_template_that_needs_content_and_real_arguments_gets_them(model, tmp_path):
+    source = """{% for m in messages %}{{ m.content + ';' }}{% for call in m.tool_calls %}
+        {{- call.function.arguments | items | list }}{% endfor %}{% endfor %}"""
+    assert rendered(model, source, [CALLING[:2]], tmp_path) == ("Hi?;;[('sacks', 3)]", [])
+
+
+def test_without_a_template_nothing_that_is_said_is_lost(model, tmp_path):
+    text, _ = rendered(model, "", [{"messages": CALLING, "tools": TOOLS}], tmp_path)
+    assert re.search(r"function.*Hi\?.*sacks.*kg.*Hm\..*Hello\.", text, re.DOTALL)
+
+
+def test_a_template_sees_neither_the_clock_nor_chance(model, tmp_path):
+    source = "{{ strftime_now('%d %b %Y %H:%M') }} {{ range(99999) | random }};"
+    first, second = rendered(model, source, [CHAT[:1]] * 2, tmp_path)[0].split(";")[:2]
+    assert first == second.strip() and first.startswith("15 Jan 2025 12:00")
+
+
+@pytest.mark.parametrize("has_text", [True, False])
+@pytest.mark.parametrize(
+    "source", ["<<>>", "{% for i in range(99999) %}{{ range(99999) | max > 0 or 1 }}{% endfor %}"]
+)
+def test_one_process_serves_all_chats_even_if_the_template_loops(
+    model, source, has_text, tmp_path, monkeypatch
+):
+    started, start = [], subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda *args, **kw: started.append(args) or start(*args, **kw))
+    monkeypatch.setattr(template_worker, "_SECONDS", 0.3)
+    path = saved(tmp_path, f"{json.dumps(CHAT)}\n" * 30) if has_text else None
+    chunks_of(with_template(model, source), 4, text=path, tokens=200)
+    assert len(started) == 1
+
+
+def test_a_chat_that_the_template_rejects_does_not_spoil_the_next(model, tmp_path):
+    source = "{{ raise_exception('no system') if messages[0].role == 'system' }}<<>>"
+    text, (warning,) = rendered(model, source, [[{"role": "system", "content": "Be"}], CHAT[:1]], tmp_path)
+    assert text.split() == ["Be", "<<>>"] and "no system" in warning
+
+
+@pytest.mark.parametrize("content", [prose(20_000), f"{json.dumps(CHAT)}\n" * 99], ids=["prose", "records"])
+def test_a_pipe_gives_the_chunks_of_a_file(model, content, tmp_path):
+    expected = chunks_of(model, text=saved(tmp_path, content, "text"), tokens=512)[0]
+    with piped(content.encode()) as path:
+        np.testing.assert_array_equal(chunks_of(model, text=path, tokens=512)[0], expected)
 
 
 @pytest.mark.parametrize("words", [200, 3000, 400_000])
@@ -213,8 +323,8 @@ def test_openings_are_varied():
     assert 0 < sum(opening.is_request for opening in found) < 30
 
 
-def test_the_sampler_takes_one_chunk_in_eight():
-    model = open_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+def test_the_sampler_takes_one_chunk_in_eight(smollm):
+    model = open_model(smollm)
     chunks = np.full((24, 512), 1000)
     changed = (with_sampler(model, chunks) != chunks).any(axis=1)
     assert changed.sum() == 3

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 from peers import llama_predictions
+from piping import piped
 from quantizing import exit_code
 from safetensors.torch import load_file
 from scipy.special import rel_entr
@@ -13,6 +14,7 @@ from tiny_tokenizers import byte_level_tokenizer
 
 from blockscale import quantize_model
 from blockscale.evaluation import divergence
+from blockscale.files.imatrix import read_totals
 from blockscale.jobs import compare as comparison
 from blockscale.runtime.language_model import load
 
@@ -105,6 +107,18 @@ def test_the_tables_fit_80_columns_even_for_a_ruined_model(name, tmp_path, capsy
     assert max(len(line.encode("gbk", "replace")) - line.count("±") for line in out.splitlines()) <= 80
     assert out.replace("\n", "").count(name) == 2
     assert f"{row['kld']:.5f} ± {row['kld_error']:.5f}" in out
+
+
+def test_an_endless_pipe_serves_every_model_and_the_imatrix(tmp_path, capsys):
+    text, options = (tmp_path / "text").read_bytes(), ("-c", 64, "--chunks", 2, "--json")
+    for command in ("eval", "q4.gguf", "--base", "source"), ("imatrix", "source", "--force"):
+        results = []
+        with piped(text, endless=True) as pipe:
+            for path in "text", pipe:
+                assert exit_code(*command, "--text", path, *options) == 0
+                sums = read_totals(tmp_path / "imatrix.gguf", 64).sums if "imatrix" in command else {}
+                results.append((capsys.readouterr().out, [own.tolist() for own in sums.values()]))
+        assert results[0] == results[1]
 
 
 def test_a_ten_token_text(tmp_path, capsys):

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from peers import GOLDEN
@@ -64,6 +65,27 @@ def test_wrong_usage_exits_with_2(args, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(args)
     assert "Usage: blockscale" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("args", [[], ["inspect", "a.gguf"], ["run", "a.gguf", "-n"], ["run", "--"]])
+@pytest.mark.parametrize("lead", ["", "--"])
+def test_an_argument_that_is_quoted_back_holds_no_controls(args, lead, capsys):
+    with pytest.raises(SystemExit):
+        main([*args, *["a.gguf"] * ("--" in args), f"{lead}x\x1b]0;y\a\n\u202e"])
+    assert r"x\x1b]0;y\x07\n\u202e" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="only Linux has /dev/full")
+def test_a_full_stdout_takes_one_line():
+    with Path("/dev/full").open("w") as full:
+        buffered = os.environ | {"PYTHONUNBUFFERED": ""}
+        result = python("import blockscale.cli as cli; cli.main()", "--version", stdout=full, env=buffered)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1) and "stdout" in result.stderr
+
+
+def test_no_file_takes_the_place_of_a_closed_stream():
+    result = with_inspect_doing("print(os.open(os.devnull, os.O_RDONLY) > 2)", "os.close(0); os.close(2)")
+    assert result.stdout.split() == ["True", "tidied"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])

@@ -6,14 +6,17 @@ import subprocess
 import sys
 
 import pytest
+from piping import piped
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.input import create_pipe_input
+from prompt_toolkit.output import DummyOutput
 from quantizing import exit_code
 from tiny_ggufs import save_tiny_gguf
 
 from blockscale import quantize_model
+from blockscale.cli import streaming
 from blockscale.cli.streaming import show
-from blockscale.runtime.language_model import load
-
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from blockscale.runtime.language_model import LanguageModel, load
 
 
 @pytest.fixture(scope="module")
@@ -23,19 +26,54 @@ def path(tmp_path_factory):
     return folder / "model.gguf"
 
 
-def test_a_real_model_answers_and_ends_its_turn(monkeypatch, capsys):
+def test_a_real_model_answers_and_ends_its_turn(smollm, monkeypatch, capsys):
     monkeypatch.setattr(sys, "stdin", io.StringIO("What is the capital of France?\n"))
-    assert exit_code("chat", SMOLLM, "--temperature", 0, "-c", 200) == 0
+    assert exit_code("chat", smollm, "--temperature", 0, "-c", 200) == 0
     out, err = capsys.readouterr()
     assert "Paris" in out and "im_end" not in out and "context" not in err
 
 
-def test_run_prints_the_continuation_alone(path, tmp_path, capsys):
+def test_a_question_given_to_run_gets_a_hint_at_chat(smollm, path, capsys):
+    assert exit_code("run", smollm, "-p", "What is the capital of France?", "-n", 3, "--temperature", 0) == 0
+    assert "blockscale chat" in capsys.readouterr().err
+    assert exit_code("run", path, "-p", "The mill", "-n", 3, "--temperature", 0) == 0
+    assert "blockscale chat" not in capsys.readouterr().err
+
+
+def test_run_prints_the_continuation_alone(path, tmp_path, capsys, monkeypatch):
     expected = load(path).generate("Größere", max_tokens=9, seed=3, top_k=5).text
     (tmp_path / "prompt").write_text("Größere\r\n", "utf-16", newline="")
-    for prompt in ("-p", "Größere"), ("-f", tmp_path / "prompt"):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("Größere\n".encode())))
+    for prompt in ("-p", "Größere"), ("-f", tmp_path / "prompt"), ("-f", "-"):
         assert exit_code("run", path, *prompt, "-n", 9, "--seed", 3, "--top-k", 5) == 0
         assert capsys.readouterr().out == expected + "\n"
+
+
+def test_an_endless_prompt_is_refused_before_any_weight_is_loaded(path, monkeypatch, capsys):
+    monkeypatch.setattr(streaming, "Engine", None)
+    with piped(b"The miller weighs sacks. ", endless=True) as pipe:
+        assert exit_code("run", path, "-f", pipe) == 1
+    assert f"{pipe} has at least" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("stream", "args"),
+    [
+        ("stdout", ("run", "-p", "x")),
+        ("stdout", ("chat",)),
+        ("stdout", ("bench",)),
+        ("stdout", ("eval", "--text", "x")),
+        ("stdin", ("run", "-f", "-")),
+        ("stdin", ("chat",)),
+        ("stdin", ("imatrix", "--text", "-")),
+    ],
+)
+def test_a_closed_stream_is_named_in_one_line(stream, args, path, capsys, monkeypatch):
+    monkeypatch.setattr(sys, stream, None)
+    assert exit_code(*args, path) == 1
+    monkeypatch.undo()
+    (line,) = capsys.readouterr().err.splitlines()
+    assert f"{stream} is closed" in line
 
 
 def test_a_full_context_is_announced(path, capsys):
@@ -49,24 +87,24 @@ def test_chat_keeps_and_clears_its_history(path, monkeypatch, capsys):
         messages.append({"role": "user", "content": text})
         replies.append(model.chat(messages, max_tokens=6, temperature=0).text)
         messages.append({"role": "assistant", "content": replies[-1]})
-    monkeypatch.setattr(sys, "stdin", io.StringIO("one\r\n\ntwo\\\nlines\n/clear\none\n/exit\nmore\n"))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("one\r\n\ntwo\\\nlines\n/clear\n/help\none\n/exit\nmore\n"))
     assert exit_code("chat", path, "--system", "Be brief", "-n", 6, "--temperature", 0) == 0
     assert capsys.readouterr().out == "".join(f"{reply}\n" for reply in (*replies, replies[0]))
 
 
-def test_ctrl_c_discards_a_half_typed_message(path, monkeypatch, capsys):
-    typed = iter(["half\\", None, "one", "/exit"])
-
-    def read(_prompt):
-        if (line := next(typed)) is None:
-            raise KeyboardInterrupt
-        return line
-
-    monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
-    monkeypatch.setattr("builtins.input", read)
-    expected = load(path).chat([{"role": "user", "content": "one"}], max_tokens=6, temperature=0).text
-    assert exit_code("chat", path, "-n", 6, "--temperature", 0) == 0
-    assert capsys.readouterr().out == expected + "\n"
+def test_pasted_lines_are_one_message_and_ctrl_c_discards_one(path, monkeypatch, capsys):
+    asked, chat = [], LanguageModel.chat
+    monkeypatch.setattr(
+        LanguageModel, "chat", lambda self, own, **kw: asked.append(own) or chat(self, own, **kw)
+    )
+    for stream in sys.stdin, sys.stderr:
+        monkeypatch.setattr(stream, "isatty", lambda: True)
+    monkeypatch.setattr("prompt_toolkit.output.create_output", lambda **_: DummyOutput())
+    with create_pipe_input() as keyboard, create_app_session(keyboard):
+        keyboard.send_text("half\\\r\x03\x1b[200~one\r/exit\r\nthree\r\x1b[201~\r/help\r\x04")
+        assert exit_code("chat", path, "-n", 1) == 0
+    assert asked[1:] == [[{"role": "user", "content": "one\n/exit\nthree"}]]
+    assert "start afresh" in capsys.readouterr().err
 
 
 def test_a_terminal_gets_no_control_characters(monkeypatch, capsys):

@@ -2,9 +2,11 @@ import gzip
 
 import pytest
 from calibrating import Warnings
+from piping import piped
 
 from blockscale import BlockscaleError
-from blockscale.files.plain_text import text_blocks
+from blockscale.files import piped_text
+from blockscale.files.plain_text import checked_text, text_blocks
 
 TEXT = "Größere Mühlen € mahlen\n\n" * 9000
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
@@ -49,6 +51,19 @@ def test_a_character_across_the_end_of_a_block(read, encoding, lead):
 @pytest.mark.parametrize("before", ["", "Größe", "plain " * 20_000, TEXT], ids=len)
 def test_a_stray_byte_spoils_nothing_around_it(read, before):
     assert read(before.encode() + b"\x92s " + "Mühle".encode()) == before + "\u2019s Mühle"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_pipe_can_be_read_in_part_and_then_twice(heard, encoding, monkeypatch):
+    monkeypatch.setattr(piped_text, "_IN_MEMORY", 100_000)
+    with piped(TEXT.encode(encoding)) as path:
+        path = checked_text(path)
+        assert "".join(text_blocks(path, heard)) == "".join(text_blocks(path, heard)) == TEXT[:-1]
+
+
+def test_an_endless_pipe_of_something_else_is_refused():
+    with piped(bytes(999), endless=True) as path, pytest.raises(BlockscaleError, match="not plain text"):
+        checked_text(path)
 
 
 OTHER_FILES = {

@@ -1,6 +1,7 @@
 """The forward pass against transformers."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -30,18 +31,45 @@ def logits_of(engine, tokens):
     return engine.logits(engine.session(len(tokens)).feed(tokens))
 
 
+def misses(logits, expected, share=0.01):
+    """The positions that are off by more than the fp16 cache of keys and values explains."""
+    return np.flatnonzero(~(np.abs(logits - expected).max(axis=1) < share * expected.std()))
+
+
 def assert_close(logits, expected, share=0.01):
-    """Keys and values are cached in fp16. That can flip a near-tie between experts, hence the quantile."""
-    worst = np.abs(logits - expected).max(axis=1)
-    assert np.quantile(worst, 0.95) < share * expected.std()
+    assert not len(misses(logits, expected, share))
+
+
+def assert_as_transformers(logits, model, tokens):
+    """At every position. Where two experts all but tie, transformers may be made to take the other."""
+    swapped, top_k = set(), torch.topk
+
+    def choose(shares, count, dim):
+        ranked, experts = top_k(shares, count + 1, dim)
+        for layer, position in swapped:
+            if layer == len(leads):
+                experts[position, -2] = experts[position, -1]
+        leads.append((ranked[:, -2] / ranked[:, -1]).log().numpy())
+        return shares.gather(-1, experts[:, :-1]), experts[:, :-1]
+
+    while True:
+        leads = []  # by layer and position: in logits, of the last expert taken over the first one left
+        with patch("torch.topk", choose):
+            wrong = misses(logits, reference_logits(model, tokens))
+        if not len(wrong):
+            return
+        ties = [(own[wrong[0]], (layer, wrong[0])) for layer, own in enumerate(leads)]
+        ties = [place for lead, place in sorted(ties) if lead < 0.01 and place not in swapped]
+        assert ties, f"the logits differ at position {wrong[0]}"
+        swapped.add(ties[0])
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_every_architecture(name, tmp_path):
-    expected = reference_logits(save_tiny_model(name, tmp_path))
+    model = save_tiny_model(name, tmp_path)
     engine = load_engine(tmp_path)
     whole = logits_of(engine, TOKENS)
-    assert_close(whole, expected)
+    assert_as_transformers(whole, model, TOKENS)
     session = engine.session(64)
     session.feed(TOKENS[::-1])
     session.reset()
@@ -51,8 +79,8 @@ def test_every_architecture(name, tmp_path):
 
 @pytest.mark.parametrize("name", ["gemma3-unusual", "qwen35moe"])
 def test_long_sequences_on_every_path(name, tmp_path, isa):
-    expected = reference_logits(save_tiny_model(name, tmp_path), LONG)
-    assert_close(logits_of(load_engine(tmp_path), LONG), expected)
+    model = save_tiny_model(name, tmp_path)
+    assert_as_transformers(logits_of(load_engine(tmp_path), LONG), model, LONG)
 
 
 def test_batched_sequences_and_threads_change_nothing(tmp_path):
@@ -100,6 +128,8 @@ def test_real_models(name):
 )
 def test_a_quantized_file_runs_as_its_decoded_weights_do(name, preset, tmp_path):
     save_tiny_model(name, tmp_path)
+    if name != "llama":  # all five experts, or rounding would change which are chosen
+        edit_json(tmp_path / "config.json", num_experts_per_tok=5)
     quantized, decoded = tmp_path / "quantized.gguf", tmp_path / "decoded.gguf"
     if preset == "IQ4_NL":  # we have no kernel for it
         blockscale.quantize_model(tmp_path, decoded, "F32")
@@ -107,16 +137,17 @@ def test_a_quantized_file_runs_as_its_decoded_weights_do(name, preset, tmp_path)
     else:
         blockscale.quantize_model(tmp_path, quantized, preset)
     blockscale.quantize_model(quantized, decoded, "F32", allow_requantize=True, force=True)
-    # Several texts, since one flipped expert spoils the rest of its text. From 32 tokens on, llama.cpp
-    # with BLAS would multiply in float32.
+    # From 32 tokens on, llama.cpp with BLAS would multiply in float32.
     texts = np.reshape(LONG[:120], (5, 24)).tolist()
     engines = map(load_engine, (quantized, decoded))
     logits, expected = (np.array([logits_of(engine, text) for text in texts]) for engine in engines)
     # The yardstick is what 8-bit activations cost llama.cpp on the same model.
     blockscale.quantize_model(tmp_path, quantized, "Q8_0", force=True)
     blockscale.quantize_model(quantized, decoded, "F32", allow_requantize=True, force=True)
-    noise = np.median([np.abs(llama_logits(quantized, text) - llama_logits(decoded, text)) for text in texts])
-    assert np.median(np.abs(logits - expected)) < 2 * noise
+    noise = np.array([llama_logits(quantized, text) - llama_logits(decoded, text) for text in texts])
+    ours, theirs = (np.sqrt(np.square(own).mean(axis=2)) for own in (logits - expected, noise))  # by position
+    # Both round the same values to 8 bits, but other ways. The worst position varies more than the mean.
+    assert ours.mean() < 1.5 * theirs.mean() and ours.max() < 2 * theirs.max()
 
 
 def with_mtp_head(name, folder):

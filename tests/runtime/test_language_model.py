@@ -5,8 +5,10 @@ from tiny_models import reference_logits
 from tiny_tokenizers import UNSEEN_TEXT, byte_level_tokenizer
 
 from blockscale import BlockscaleError
+from blockscale.runtime import language_model
 from blockscale.runtime.engine import Session
 from blockscale.runtime.language_model import load
+from blockscale.tokenizer.byte_level_codec import ByteLevelCodec
 
 PROMPT = "The miller's daughter"
 END = 300
@@ -84,6 +86,41 @@ def test_the_context_is_a_limit(saved):
     assert (len(generation.tokens), generation.stop_reason) == (5, "context")
     with pytest.raises(BlockscaleError, match="9 tokens, and the context holds 8"):
         model.generate([5] * 9)
+
+
+def test_the_default_context_grows_for_a_long_prompt_up_to_the_trained_length(saved, monkeypatch):
+    monkeypatch.setattr(language_model, "_DEFAULT_CONTEXT", 32)
+    monkeypatch.setattr(language_model, "_LEAST_ROOM", 8)
+    model = load(saved[1])
+    assert model.generate("x", max_tokens=1).text is not None and model.context == 32
+    generation = model.generate(PROMPT * 5, max_tokens=8, temperature=0)
+    list(generation)
+    assert generation.tokens == greedy(saved[0], PROMPT * 5, 8) and 32 < model.context < 256
+    with pytest.raises(BlockscaleError, match="257 tokens, and the context holds 256"):
+        model.generate([5] * 257)
+
+
+def test_a_huge_prompt_is_refused_from_its_start(model, monkeypatch):
+    lengths, encode, text = [], ByteLevelCodec.encode, "The miller weighs sacks. " * 200_000
+    monkeypatch.setattr(
+        ByteLevelCodec,
+        "encode",
+        lambda self, own, *more: lengths.append(len(own)) or encode(self, own, *more),
+    )
+    for ask, prompt in (model.generate, text), (model.chat, [{"role": "user", "content": text}]):
+        with pytest.raises(BlockscaleError, match="the context holds 256"):
+            ask(prompt)
+    assert 0 < sum(lengths) < len(text) / 20
+
+
+def test_tools_reach_the_template(tmp_path):
+    template = "{{ tools[0].function.name }}:{{ messages[0].content }}"
+    reference = save_tiny_gguf("llama", tmp_path, chat_template=template)
+    tools = [{"type": "function", "function": {"name": "weigh"}}]
+    model = load(tmp_path / "model.gguf")
+    reply = model.chat([{"role": "user", "content": "Hi"}], tools=tools, max_tokens=5, temperature=0)
+    list(reply)
+    assert reply.tokens == greedy(reference, "weigh:Hi", 5)
 
 
 @pytest.mark.parametrize("tokens", [[-1], [512], [1.5], [[1]], [[1], [1, 2]]])

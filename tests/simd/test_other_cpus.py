@@ -1,5 +1,6 @@
 """Paths that this CPU cannot run must still compile, and need nothing of a runtime library."""
 
+import re
 from functools import partial
 
 import pytest
@@ -7,17 +8,23 @@ import pytest
 from blockscale import formats
 from blockscale.kernels.codecs.decode import decoder
 from blockscale.kernels.codecs.encode import encoder
+from blockscale.kernels.layers import delta, elementwise, placement, routing
 from blockscale.kernels.layers.attention import attention
-from blockscale.kernels.linear.layout import TileShape
+from blockscale.kernels.linear import activations, packing
+from blockscale.kernels.linear.layout import TileShape, tile_shape
 from blockscale.kernels.linear.product import product
 from blockscale.kernels.matmul.kernel import multiplication
 from blockscale.kernels.matmul.problem import Operand, Types
 from blockscale.kernels.reduce.kernel import row_reduction
 from blockscale.simd.compiler import optimized_module
 from blockscale.simd.dispatch import helper
-from blockscale.simd.isa import isas_with, target_machine
+from blockscale.simd.isa import AVX512, isas_with, target_machine
 
 ARM = isas_with("aarch64-unknown-linux-gnu", {"neon", "dotprod"})
+SKYLAKE, ZEN4 = (
+    isas_with("x86_64-unknown-linux-gnu", {*AVX512, *extras})["avx512"]
+    for extras in ((), ("avx512vnni", "avx512bf16", "avx512vbmi"))
+)
 HALVES = Types(Operand("bfloat16", False), Operand("float16", True), "float16")
 MATVEC = partial(product, formats.Q4_0_ROCMFP4, TileShape(1, False), "float32", False)
 
@@ -50,3 +57,33 @@ def test_neon_uses_its_table_lookup_and_dot_product():
     assert "tbl\t" in code
     assert "sdot\t" in code
     assert "isb" in assembly(helper, ARM["portable"])
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        partial(product, formats.Q4_0_ROCMFP4, tile_shape(64, ZEN4), "float32", True),
+        partial(product, formats.BF16, tile_shape(1, ZEN4), "float32", False),
+        partial(packing.block_packer, formats.Q4_0_ROCMFP4),
+        partial(activations.activation_packer, "float32", True),
+        partial(row_reduction, "rms_norm", "float32"),
+        partial(placement.placement, 64, 64, 32, False),
+        partial(attention, 64, 64, 3),
+        partial(delta.convolution, 4),
+        partial(delta.delta_rule, 16, 16),
+        partial(elementwise.combination, "silu"),
+        partial(routing.chooser),
+        partial(routing.mixer),
+    ],
+    ids=lambda build: build.func.__name__,
+)
+def test_the_runtime_compiles_for_avx512(build):
+    code = assembly(build, ZEN4)
+    assert "%zmm" in code or build.func in (packing.block_packer, routing.chooser)  # these are scalar
+    assert not re.search(r"\bcallq?\s+__", code)
+
+
+@pytest.mark.parametrize("isa", [SKYLAKE, ZEN4], ids=["skylake", "zen4"])
+def test_avx512_uses_the_byte_dot_product_where_there_is_one(isa):
+    code = assembly(MATVEC, isa)
+    assert "%zmm" in code and ("vpdpbusd" in code) == (isa is ZEN4)

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from threading import current_thread, main_thread
 from typing import NoReturn
@@ -12,7 +12,7 @@ from typing import NoReturn
 import click
 
 from blockscale.cli.commands import COMPLETION_VARIABLE
-from blockscale.cli.text import say
+from blockscale.cli.text import printable, say
 from blockscale.errors import BlockscaleError
 from blockscale.version import __version__
 
@@ -90,6 +90,7 @@ def _signals_as_exceptions() -> Iterator[None]:
 
 def _run(args: Sequence[str]) -> int:
     """The exit status. Whatever a user can cause ends in one line, never in a traceback."""
+    _reserve_standard_descriptors()
     try:
         if instruction := os.environ.get(COMPLETION_VARIABLE):
             from blockscale.cli.commands.completion import answer
@@ -102,12 +103,14 @@ def _run(args: Sequence[str]) -> int:
     except click.exceptions.Exit as done:
         return done.exit_code
     except click.ClickException as error:
-        error.show()
+        if not isinstance(error, click.exceptions.NoArgsIsHelpError):
+            error.message = printable(error.message)  # it may quote an argument
+        if sys.stderr:
+            error.show()
         return error.exit_code
     except BrokenPipeError:
-        # The reader has gone, as `head` does. Python would complain when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        _drop_unwritable_output()
+        return 128 + signal.SIGPIPE  # the reader has gone, as `head` does
     except (KeyboardInterrupt, click.Abort):
         return _fail("interrupted", 128 + signal.SIGINT)
     except _Stopped as stopped:
@@ -115,9 +118,30 @@ def _run(args: Sequence[str]) -> int:
     except BlockscaleError as error:
         return _fail(str(error))
     except OSError as error:
+        if _drop_unwritable_output():
+            return _fail(f"cannot write to stdout: {error.strerror}; send it elsewhere")
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except MemoryError:
         return _fail("out of memory; close other programs, or use fewer threads")
+
+
+def _reserve_standard_descriptors() -> None:
+    """If one is closed, the next file to be opened takes its number, and gets what libraries print."""
+    with suppress(OSError):
+        while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+            os.set_inheritable(descriptor, True)
+        os.close(descriptor)
+
+
+def _drop_unwritable_output() -> bool:
+    """Whether there was any. Python would complain of it when it flushes at exit."""
+    try:
+        if sys.stdout:
+            sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return True
+    return False
 
 
 def _fail(message: str, status: int = 1) -> int:

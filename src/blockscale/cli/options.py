@@ -22,6 +22,10 @@ def _together(*options: Decorator) -> Decorator:
     return decorate
 
 
+def _sampling_option(*names: str, help: str, usual: float, **settings: Any) -> Decorator:
+    return click.option(*names, help=f"{help}  [default: the model's, or {usual}]", **settings)
+
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 force_option = click.option("--force", is_flag=True, help="Replace the output if it exists.")
 revision_option = click.option(
@@ -32,10 +36,12 @@ threads_option = _threads_option(type=int)  # the job checks it
 loading_options = _together(revision_option, _threads_option(type=click.IntRange(1, 1024)))
 generation_options = _together(
     click.option("-n", "--max-tokens", type=COUNT, metavar="N", help="[default: until the model stops]"),
-    click.option("--temperature", "--temp", type=float, metavar="T", help="0 is greedy.  [default: 0.8]"),
-    click.option("--top-k", type=int, metavar="K", help="Keep the K likeliest; 0 keeps all.  [default: 40]"),
-    click.option("--top-p", type=float, metavar="P", help="Keep this much probability.  [default: 0.95]"),
-    click.option("--min-p", type=float, metavar="P", help="Drop below P times the best.  [default: 0.05]"),
+    _sampling_option("--temperature", "--temp", type=float, metavar="T", help="0 is greedy.", usual=0.8),
+    _sampling_option("--top-k", type=int, metavar="K", help="Keep the K likeliest; 0 keeps all.", usual=40),
+    _sampling_option("--top-p", type=float, metavar="P", help="Keep this much probability.", usual=0.95),
+    _sampling_option("--min-p", type=float, metavar="P", help="Drop below P times the best.", usual=0.05),
+    _sampling_option("--repeat-penalty", type=float, metavar="X", help="Discourage recent tokens.", usual=1),
+    _sampling_option("--repeat-last-n", type=int, metavar="N", help="How recent; -1 is all.", usual=64),
     click.option("--seed", type=int, metavar="N", help="[default: random]"),
     click.option("--stop", metavar="TEXT", multiple=True, help="Stop before this text. May be repeated."),
     click.option(
@@ -43,7 +49,7 @@ generation_options = _together(
         "--context",
         type=POSITIVE,
         metavar="N",
-        help="Tokens in all.  [default: the model's, up to 4096]",
+        help="Tokens in all.  [default: 4096, and more for a long prompt]",
     ),
     loading_options,
 )

@@ -1,12 +1,14 @@
-"""What `run` and `chat` share: loading a model, and showing its text as it comes."""
+"""What the commands that run a model share: loading it, and showing its text as it comes."""
 
 import re
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from blockscale.cli.progress import shown_progress
-from blockscale.cli.text import printable, say
-from blockscale.runtime.engine import load_engine
+from blockscale.cli.text import printable, say, warn
+from blockscale.files.model import Model
+from blockscale.runtime.engine import Engine
 from blockscale.runtime.generation import Generation
 from blockscale.runtime.language_model import LanguageModel
 from blockscale.runtime.sampling import Sampling
@@ -15,19 +17,26 @@ from blockscale.runtime.sampling import Sampling
 _UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
-def load_model(
-    source: str, *, revision: str | None, context: int | None, threads: int | None, **options: Any
-) -> tuple[LanguageModel, dict[str, Any]]:
-    """The model, and the keywords for generating, which are checked before the wait."""
-    options = {name: value for name, value in options.items() if value is not None}
-    Sampling(**{name: value for name, value in options.items() if name not in ("max_tokens", "stop")})
+def generation_keywords(options: dict[str, Any]) -> dict[str, Any]:
+    """Those that were given, checked before the wait."""
+    given = {name: value for name, value in options.items() if value is not None}
+    Sampling(**{name: value for name, value in given.items() if name not in ("max_tokens", "stop")})
+    return given
+
+
+def load_model(opened: Model, context: int | None, threads: int | None) -> LanguageModel:
     with shown_progress(quiet_seconds=1) as observer:
-        model = LanguageModel(
-            load_engine(source, revision=revision, threads=threads, observer=observer), context
-        )
-    for note in model.notes:
-        say(f"note: {note}", err=True)
-    return model, options
+        model = LanguageModel(Engine(opened, threads, observer), context)
+    show_remarks(model.notes, opened)
+    return model
+
+
+def show_remarks(remarks: Iterable[str], model: Model) -> None:
+    for remark in remarks:
+        if remark in model.warnings:
+            warn(remark)
+        else:
+            say(f"note: {remark}", err=True)
 
 
 def show(generation: Generation, context: int) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 
 import click
 
+from blockscale.errors import BlockscaleError
+
 
 def printable(text: object) -> str:
     """One line, with control characters, direction overrides and stray bytes as visible escapes."""
@@ -23,6 +25,14 @@ def say(line: object = "", *, err: bool = False) -> None:
     """Print one line, even where the terminal's encoding lacks some of its characters."""
     encoding = getattr(sys.stderr if err else sys.stdout, "encoding", None) or "utf-8"
     click.echo(printable(line).encode(encoding, "backslashreplace").decode(encoding), err=err)
+
+
+def require_stdout() -> None:
+    """For a command whose only result goes there."""
+    if sys.stdout is None:
+        raise BlockscaleError(
+            "stdout is closed, so the result would be lost; send it to a file or a terminal"
+        )
 
 
 def warn(message: object) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from blockscale.errors import BlockscaleError
-from blockscale.files.gguf.cursor import open_input
+from blockscale.files.piped_text import open_text, rereadable
 from blockscale.progress import Observer
 
 _BLOCK = 2**16
@@ -21,15 +21,29 @@ _WINDOWS_1252 = {0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for by
 
 def text_blocks(path: Path, observer: Observer) -> Iterator[str]:
     """With no byte order mark, "\\n" for every line ending, and no line ending at the very end."""
-    with open_input(path) as file:
-        yield from decoded_blocks(path, file, observer)
+    path = rereadable(path)
+    with open_text(path) as file:
+        encoding = _encoding(file.read(_BLOCK))
+    with open_text(path) as file:
+        yield from _decoded(path, file, encoding, observer)
+
+
+def checked_text(path: Path) -> Path:
+    """The path as `rereadable` gives it, once its start has shown that there is text to read."""
+    next(text_blocks(path := rereadable(path), Observer()), None)
+    return path
 
 
 def decoded_blocks(path: Path, file: BinaryIO, observer: Observer) -> Iterator[str]:
-    """The same, of a file that is open."""
-    not_text = BlockscaleError(f"{path} is not plain text; unpack it, or save it as UTF-8")
-    encoding, held, warned = _encoding(file.read(_BLOCK)), "", False
+    """The same, of a file that is open and can seek."""
+    encoding = _encoding(file.read(_BLOCK))
     file.seek(0)
+    return _decoded(path, file, encoding, observer)
+
+
+def _decoded(path: Path, file: BinaryIO, encoding: str, observer: Observer) -> Iterator[str]:
+    not_text = BlockscaleError(f"{path} is not plain text; unpack it, or save it as UTF-8")
+    held, warned = "", False
     with io.TextIOWrapper(file, encoding, "surrogateescape" if encoding == "utf_8_sig" else None) as reader:
         try:
             while block := reader.read(_BLOCK):

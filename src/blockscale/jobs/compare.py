@@ -11,6 +11,7 @@ from blockscale.errors import BlockscaleError
 from blockscale.evaluation.chunks import read_chunks
 from blockscale.evaluation.scores import Score, evaluate
 from blockscale.files.model import Model
+from blockscale.files.plain_text import checked_text
 from blockscale.models.source import open_model
 from blockscale.planning.inspect import tally
 from blockscale.progress import Observer
@@ -34,10 +35,13 @@ def compare_models(
     observer: Observer,
 ) -> tuple[list[Row], Row | None]:
     """A row for each source, and the base's. The text is checked before any weights are read."""
+    text = checked_text(text)
     models = _opened([*filter(None, [base]), *sources], revision)
     for source, model in models.items():
-        for note in (*model.notes, *model.warnings):
-            observer.warned(f"{source}: {note}")
+        for note in model.notes:
+            observer.noted(f"{source}: {note}")
+        for warning in model.warnings:
+            observer.warned(f"{source}: {warning}")
     tokens = _shared_chunks(models, text, context, chunks, observer)
     engines = {source: Engine(model, threads, observer) for source, model in models.items()}
     for source, engine in engines.items():

@@ -12,6 +12,7 @@ from blockscale.evaluation.chunks import read_chunks
 from blockscale.evaluation.squares import collect_squares
 from blockscale.files.imatrix import Totals, read_totals
 from blockscale.files.imatrix_writer import gguf_bytes, legacy_bytes
+from blockscale.files.plain_text import checked_text
 from blockscale.files.staging.destination import check_destination
 from blockscale.files.staging.whole_output import write_whole
 from blockscale.models.source import open_model
@@ -37,6 +38,7 @@ def make_imatrix(
     observer: Observer,
 ) -> Totals:
     """Write the sum of `in_files` and, given a source and a text, of what the model sees on that text."""
+    text = text and checked_text(text)
     check_destination(output, force=force, inputs=[*in_files, *filter(None, [text])])
     totals = Totals({}, {}, [], 0)
     for path in in_files:
@@ -44,8 +46,10 @@ def make_imatrix(
     if source and text:
         model = open_model(source, revision)
         check_destination(output, force=force, inputs=model.files)
-        for note in (*model.notes, *model.warnings):
-            observer.warned(note)
+        for note in model.notes:
+            observer.noted(note)
+        for warning in model.warnings:
+            observer.warned(warning)
         sizes = {tensor.name: tensor.columns * int(np.prod(tensor.shape[:-2])) for tensor in model.tensors}
         for name, sums in totals.sums.items():
             if sizes.get(name, sums.size) != sums.size:

@@ -1,10 +1,10 @@
 """Generated tokens as a stream of text."""
 
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator
 from contextlib import closing
 from typing import Literal
 
-from blockscale.errors import BlockscaleError
+from blockscale.runtime.stop_texts import StopTexts
 from blockscale.tokenizer.tokenizer import Detokenizer
 
 
@@ -16,17 +16,14 @@ class Generation:
         source: Generator[int, None, None],
         detokenizer: Detokenizer,
         stop_tokens: Collection[int],
-        stop: str | Sequence[str],
+        stop_texts: StopTexts,
         max_tokens: int | None,
     ) -> None:
         """`source` ends when the context is full."""
         self.tokens: list[int] = []  # so far, without the token that ended the turn
         self.stop_reason: Literal["end", "stop", "max_tokens", "context"] | None = None
-        self._stops = [stop] if isinstance(stop, str) else list(stop)
-        if not all(isinstance(text, str) and text for text in self._stops):
-            raise BlockscaleError("a stop string must be text, and not empty")
         self._pieces: list[str] = []
-        self._stream = self._until_stop(self._decoded(source, detokenizer, stop_tokens, max_tokens))
+        self._stream = self._decoded(source, detokenizer, stop_tokens, stop_texts, max_tokens)
 
     def __iter__(self) -> Iterator[str]:
         for piece in self._stream:
@@ -44,6 +41,7 @@ class Generation:
         source: Generator[int, None, None],
         detokenizer: Detokenizer,
         stop_tokens: Collection[int],
+        stop_texts: StopTexts,
         max_tokens: int | None,
     ) -> Generator[str, None, None]:
         with closing(source):
@@ -53,22 +51,10 @@ class Generation:
                     self.stop_reason = "context" if token is None else "end"
                     break
                 self.tokens.append(token)
-                yield detokenizer.push(token)
+                yield stop_texts.push(token, detokenizer.push(token))
+                if stop_texts.found:
+                    self.stop_reason = "stop"
+                    return
             else:
                 self.stop_reason = "max_tokens"
-        yield detokenizer.finish()
-
-    def _until_stop(self, pieces: Generator[str, None, None]) -> Iterator[str]:
-        """Text that could be the start of a stop string is held back until that is settled."""
-        held = ""
-        for piece in pieces:
-            held += piece
-            if found := [held.index(stop) for stop in self._stops if stop in held]:
-                pieces.close()
-                self.stop_reason, held = "stop", held[: min(found)]
-                break
-            starts = (i for i in range(len(held)) if any(stop.startswith(held[i:]) for stop in self._stops))
-            settled = next(starts, len(held))
-            yield held[:settled]
-            held = held[settled:]
-        yield held
+        yield stop_texts.finish() + detokenizer.finish()

@@ -10,15 +10,19 @@ import numpy as np
 from blockscale.errors import BlockscaleError
 from blockscale.progress import Observer
 from blockscale.runtime.decoding import decode
+from blockscale.runtime.defaults import model_defaults
 from blockscale.runtime.engine import Engine, Session, load_engine
 from blockscale.runtime.generation import Generation
+from blockscale.runtime.prompts import blocks_of, encode_prompt, too_long
 from blockscale.runtime.sampling import Sampling, check_count
-from blockscale.tokenizer.chat_prompt import ChatTemplate, Message
+from blockscale.runtime.stop_texts import StopTexts
+from blockscale.tokenizer.chat_prompt import ChatTemplate, Message, Tool
 from blockscale.tokenizer.tokenizer import Detokenizer, Tokenizer
 
 Prompt = str | Sequence[int] | np.ndarray
 
 _DEFAULT_CONTEXT = 4096
+_LEAST_ROOM = 1024  # tokens after a prompt, below which a default context grows
 
 
 def load(
@@ -31,8 +35,8 @@ def load(
 ) -> "LanguageModel":
     """Load a GGUF, a checkpoint folder or a hub model. `progress` gets the bytes done and their total.
 
-    `context` bounds a prompt and its continuation together: by default 4096 tokens, or the model's
-    trained length if that is less.
+    `context` bounds a prompt and its continuation together: by default 4096 tokens, and more for a long
+    prompt, up to the model's trained length.
     """
     if context is not None:
         check_count("the context", context, 1)
@@ -53,16 +57,21 @@ class _Counting(Observer):
 
 
 class LanguageModel:
-    """`sampling` stands for the keywords temperature, top_k, top_p, min_p and seed."""
+    """`sampling` stands for temperature, top_k, top_p, min_p, repeat_penalty, repeat_last_n and seed.
+
+    Their defaults, and that of `stop`, are the model's own where it has any.
+    """
 
     def __init__(self, engine: Engine, context: int | None = None) -> None:
         trained = engine.network.context_length
         self.context = context or min(trained, _DEFAULT_CONTEXT)
-        self.notes = [*engine.model.notes, *engine.model.warnings]
+        self._longest, self._defaults = context or trained, model_defaults(engine.model.metadata)
+        self.notes = [*engine.model.notes, *engine.model.warnings, *self._defaults.notes]
         if self.context > trained:
             self.notes.append(f"the model was trained on {trained:,} tokens, and gets worse beyond")
         self._engine = engine
         self._tokenizer = Tokenizer(engine.model)
+        self._template = ChatTemplate(engine.model.metadata, self._tokenizer)
         # The last generation's cache and the tokens in it. A running generation has taken it out.
         self._idle: list[tuple[Session, list[int]]] = [(engine.session(self.context), [])]
 
@@ -93,8 +102,8 @@ class LanguageModel:
         **sampling: Any,
     ) -> Generation:
         """Continue text or token ids. `special` recognises control tokens in the text."""
-        tokens = self._prompt_tokens(prompt, special)
-        return self._generation(tokens, False, max_tokens, stop, Sampling(**sampling))
+        sampler = self._defaults.sampling.changed(sampling, ["special", "max_tokens", "stop"])
+        return self._generation(self._prompt_tokens(prompt, special), False, max_tokens, stop, sampler)
 
     def chat(
         self,
@@ -102,11 +111,19 @@ class LanguageModel:
         *,
         max_tokens: int | None = None,
         stop: str | Sequence[str] = (),
+        tools: Sequence[Tool] | None = None,
         **sampling: Any,
     ) -> Generation:
-        """The assistant's reply to messages such as {"role": "user", "content": "Hello"}."""
-        tokens = ChatTemplate(self._engine.model.metadata, self._tokenizer).encode(messages)
-        return self._generation(self._prompt_tokens(tokens), True, max_tokens, stop, Sampling(**sampling))
+        """The assistant's reply to messages such as {"role": "user", "content": "Hello"}.
+
+        `tools` are JSON schemas, for the model's template.
+        """
+        sampler = self._defaults.sampling.changed(sampling, ["max_tokens", "stop", "tools"])
+        match messages:
+            case [*_, {"content": str(text)}] if len(text) > self._longest:
+                self._prompt_tokens(text)  # it refuses a huge message without tokenizing all of it
+        tokens = self._prompt_tokens(self._template.encode(messages, tools))
+        return self._generation(tokens, True, max_tokens, stop, sampler)
 
     def generate_batch(
         self, prompts: Sequence[Prompt], *, max_tokens: int, ignore_end: bool = False, **sampling: Any
@@ -118,17 +135,19 @@ class LanguageModel:
         if isinstance(prompts, str):
             raise BlockscaleError("generate_batch takes a list of prompts; use generate for one")
         check_count("max_tokens", max_tokens)
-        sampler, starts = Sampling(**sampling), [self._prompt_tokens(prompt) for prompt in prompts]
+        sampler = self._defaults.sampling.changed(sampling, ["max_tokens", "ignore_end"])
+        starts = [self._prompt_tokens(prompt) for prompt in prompts]
         results: list[list[int]] = [[] for _ in starts]
         longest = max(map(len, starts), default=self.context)
         session = self._engine.session(min(longest + max_tokens, self.context), len(starts))
 
-        def choose(random: np.random.Generator, logits: np.ndarray) -> int | None:
-            token = sampler.choose(logits, random)
+        def choose(own: Callable[[np.ndarray], int], logits: np.ndarray) -> int | None:
+            token = own(logits)
             return token if ignore_end or token not in self._tokenizer.stop_tokens else None
 
         randoms = np.random.default_rng(sampler.seed).spawn(len(starts))
-        for chosen in decode(session, starts, [partial(choose, random) for random in randoms]):
+        choosers = [partial(choose, own) for own in map(sampler.chooser, starts, randoms)]
+        for chosen in decode(session, starts, choosers):
             for row, token in chosen.items():
                 results[row].append(token)
         return results
@@ -140,15 +159,13 @@ class LanguageModel:
 
     def _prompt_tokens(self, prompt: Prompt, special: bool = False) -> list[int]:
         tokenizer = self._tokenizer
+        longest = max(self._longest, self.context)
         if isinstance(prompt, str):
-            tokens = tokenizer.with_prefix(tokenizer.encode(prompt, special=special))
-        else:
-            tokens = self._checked(prompt)
-        if len(tokens) > self.context:
-            raise BlockscaleError(
-                f"the prompt has {len(tokens):,} tokens, and the context holds {self.context:,}; "
-                "shorten it, or raise the context (-c)"
-            )
+            tokens = encode_prompt(tokenizer, blocks_of(prompt), special, longest)
+        elif len(tokens := self._checked(prompt)) > longest:
+            raise too_long("the prompt", f"{len(tokens):,}", longest)
+        if len(tokens) + _LEAST_ROOM > self.context:
+            self.context = min(longest, len(tokens) + _DEFAULT_CONTEXT)
         if tokens:
             return tokens
         if tokenizer.bos is None:
@@ -168,19 +185,22 @@ class LanguageModel:
         if max_tokens is not None:
             check_count("max_tokens", max_tokens)
         detokenizer = Detokenizer(self._tokenizer, starts_text=starts_text)
+        stop_texts = StopTexts(self._defaults.stop if stop == () else stop, self._tokenizer, prompt)
         return Generation(
-            self._sampled(prompt, sampler), detokenizer, self._tokenizer.stop_tokens, stop, max_tokens
+            self._sampled(prompt, sampler), detokenizer, self._tokenizer.stop_tokens, stop_texts, max_tokens
         )
 
     def _sampled(self, prompt: list[int], sampler: Sampling) -> Generator[int, None, None]:
         try:
             session, held = self._idle.pop()
         except IndexError:
+            session = None
+        if not session or session.context != self.context:
             session, held = self._engine.session(self.context), []
         # Recurrent layers cannot rewind, so the cache serves only a prompt that extends it.
         if len(held) >= len(prompt) or prompt[: len(held)] != held:
             session.reset()
-        held, choose = list(prompt), partial(sampler.choose, random=np.random.default_rng(sampler.seed))
+        held, choose = list(prompt), sampler.chooser(prompt, np.random.default_rng(sampler.seed))
         try:
             for chosen in decode(session, [prompt[session.lengths[0] :]], [choose]):
                 yield chosen[0]

@@ -1,11 +1,14 @@
-"""The next token from logits, filtered in llama.cpp's order: top-k, top-p, min-p, then temperature.
+"""The next token from logits, in llama.cpp's order: the repeat penalty, top-k, top-p, min-p, temperature.
 
 Nothing here sorts, or sums cumulatively, over the whole vocabulary unless the filters keep most of it.
 """
 
 import math
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 
@@ -15,12 +18,18 @@ _GROUPS = 1024
 _FIRST_NUCLEUS = 256
 
 
+class _UnknownKeywordError(BlockscaleError, TypeError):
+    pass
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
     temperature: float = 0.8  # 0 takes the likeliest token
     top_k: int = 40  # 0 keeps all
     top_p: float = 0.95
     min_p: float = 0.05
+    repeat_penalty: float = 1.0  # 1 changes nothing
+    repeat_last_n: int = 64  # tokens that it looks back on; -1 is all
     seed: int | None = None
 
     def __post_init__(self) -> None:
@@ -29,9 +38,35 @@ class Sampling:
             if not isinstance(value, Real) or not 0 <= float(value) <= limit or math.isinf(value):
                 wanted = "from 0 to 1" if limit == 1 else "of 0 or more"
                 raise BlockscaleError(f"{name.replace('_', '-')} must be a number {wanted}, not {value!r}")
+        if not isinstance(self.repeat_penalty, Real) or not 1e-3 <= float(self.repeat_penalty) <= 1e3:
+            raise BlockscaleError(
+                f"repeat-penalty must be a number from 0.001 to 1000, not {self.repeat_penalty!r}"
+            )
         check_count("top-k", self.top_k)
+        check_count("repeat-last-n", self.repeat_last_n, -1)
         if self.seed is not None:
             check_count("the seed", self.seed)
+
+    def changed(self, keywords: Mapping[str, Any], others: Sequence[str] = ()) -> "Sampling":
+        """`others` are the keywords that the caller takes besides."""
+        known = [*others, *(field.name for field in fields(self))]
+        for name in keywords:
+            if name not in known:
+                raise _UnknownKeywordError(f"there is no keyword {name!r}; choose from {', '.join(known)}")
+        return replace(self, **keywords)
+
+    def chooser(self, prompt: Sequence[int], random: np.random.Generator) -> Callable[[np.ndarray], int]:
+        """For the tokens of one sequence, in turn. It changes the logits that it is given."""
+        recent = deque(prompt, None if self.repeat_last_n < 0 else min(int(self.repeat_last_n), 2**31))
+
+        def choose(logits: np.ndarray) -> int:
+            if self.repeat_penalty != 1:
+                own, penalty = logits[tokens := list(set(recent))], float(self.repeat_penalty)
+                logits[tokens] = np.where(own > 0, own / penalty, own * penalty)
+            recent.append(token := self.choose(logits, random))
+            return token
+
+        return choose
 
     def choose(self, logits: np.ndarray, random: np.random.Generator) -> int:
         best = int(logits.argmax())  # a NaN wins

@@ -1,19 +1,22 @@
-"""A program that renders one chat template: a JSON request on stdin, a JSON reply on stdout.
+"""A program that renders chat templates: for each line of JSON on stdin, one on stdout.
 
 jinja2's sandbox keeps a template away from Python, but not from endless loops or huge strings.
 A process of its own can be limited in both.
 """
 
+import functools
 import json
+import random
 import resource
+import signal
 import sys
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError
+from jinja2 import Template, TemplateError, Undefined
 from jinja2.ext import Extension
-from jinja2.nodes import Node
+from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -25,50 +28,68 @@ class _GenerationBlock(Extension):
 
     tags = {"generation"}  # noqa: RUF012
 
-    def parse(self, parser: Parser) -> list[Node]:
+    def parse(self, parser: Parser) -> Node:
         next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class _NoToken(Undefined):
+    """Undefined, as in transformers, yet it can be added to text, as in llama.cpp."""
+
+    def __add__(self, other: Any) -> Any:  # type: ignore[override]
+        return other
+
+    __radd__ = __add__  # type: ignore[assignment]
 
 
 def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def _to_json(
+    x: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    return json.dumps(x, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
-def _render(template: str, variables: dict[str, Any], longest: int) -> str:
+@functools.cache
+def _compiled(source: str) -> Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationBlock]
     )
     environment.filters["tojson"] = _to_json
-    helpers = {
-        "raise_exception": _raise_exception,
-        "strftime_now": lambda form: datetime.now().strftime(form),
-    }
-    parts = []
-    for part in environment.from_string(template).generate(variables | helpers):
+    environment.globals.update(raise_exception=_raise_exception, bos_token=_NoToken(), eos_token=_NoToken())
+    return environment.from_string(source)
+
+
+def _reply(template: str, variables: dict[str, Any], now: str, longest: int) -> dict[str, str]:
+    random.seed(now)  # for jinja2's own `random` and `lipsum`
+    moment, parts = datetime.fromisoformat(now), []
+    for part in _compiled(template).generate(variables, strftime_now=lambda format: moment.strftime(format)):
         parts.append(part)
         longest -= len(part)
         if longest < 0:
-            raise TemplateError("it writes too much text")
-    return "".join(parts)
+            return {"runaway": "it writes too much text"}
+    return {"text": "".join(parts)}
 
 
 def _main() -> None:
-    request = json.load(sys.stdin)
-    # The limit on CPU time ends this process even if its parent is killed.
-    for kind, limit in (resource.RLIMIT_AS, _MEMORY_LIMIT), (resource.RLIMIT_CPU, 2 * request.pop("seconds")):
-        with suppress(ValueError, OSError):  # a lower limit is in force, or the system has none
-            resource.setrlimit(kind, (limit, limit))
-    try:
-        reply = {"text": _render(**request)}
-    except MemoryError:
-        reply = {"error": "it needs too much memory"}
-    except Exception as error:
-        reply = {"error": str(error)[:300]}
-    json.dump(reply, sys.stdout)
+    with suppress(ValueError, OSError):  # a lower limit is in force, or the system has none
+        resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_LIMIT, _MEMORY_LIMIT))
+    for number in signal.SIGPROF, signal.SIGPIPE:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
+    for line in sys.stdin:
+        request = json.loads(line)
+        # In CPU time, so that a busy machine changes no result. The signal ends this process.
+        signal.setitimer(signal.ITIMER_PROF, request.pop("seconds"))
+        try:
+            reply = _reply(**request)
+        except MemoryError:
+            reply = {"runaway": "it needs too much memory"}
+        except Exception as error:
+            reply = {"error": str(error)[:300]}
+        print(json.dumps(reply), flush=True)
 
 
 if __name__ == "__main__":

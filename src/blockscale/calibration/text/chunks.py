@@ -6,12 +6,14 @@ from pathlib import Path
 import numpy as np
 
 from blockscale.calibration.options import Options
-from blockscale.calibration.text.documents import Conversation, Passage, read_passages
+from blockscale.calibration.text.conversations import ConversationEncoder
+from blockscale.calibration.text.documents import Passage, read_passages
+from blockscale.calibration.text.records import Conversation
 from blockscale.calibration.text.writing import write_chunks
 from blockscale.errors import BlockscaleError, Refusal
 from blockscale.files.model import Model
+from blockscale.files.piped_text import rereadable
 from blockscale.progress import Observer
-from blockscale.tokenizer.chat_prompt import ChatTemplate
 from blockscale.tokenizer.tokenizer import Tokenizer
 
 _HELD_OUT_CHUNKS = 4
@@ -61,12 +63,13 @@ def with_sampler(model: Model, chunks: np.ndarray) -> np.ndarray:
 
 def _read_chunks(model: Model, path: Path, count: int, length: int, observer: Observer) -> np.ndarray:
     """At most `count`, at even distances through the file. Only those parts are tokenized."""
+    path = rereadable(path)
     total = sum(passage.characters for passage in read_passages(path, observer))
     encoder, ids = _Encoder(model, observer), array("i")
     passed = 0
     for passage in read_passages(path, Observer()):
         passed += passage.characters
-        due = -(-passed * count // total) * length
+        due = -(-passed * count // max(total, 1)) * length
         if len(ids) < due:
             ids.extend(encoder.encode(passage, is_first=not ids)[: count * length - len(ids)])
         else:
@@ -84,7 +87,8 @@ def _read_chunks(model: Model, path: Path, count: int, length: int, observer: Ob
 class _Encoder:
     def __init__(self, model: Model, observer: Observer) -> None:
         self.tokenizer = Tokenizer(model)
-        self._metadata, self._observer, self._warned = model.metadata, observer, False
+        self._conversations = ConversationEncoder(model.metadata, self.tokenizer)
+        self._observer, self._warned = observer, False
 
     def encode(self, passage: Passage, is_first: bool) -> list[int]:
         tokenizer, content = self.tokenizer, passage.content
@@ -97,15 +101,11 @@ class _Encoder:
         ends_previous = passage.starts_document and not is_first and tokenizer.eos is not None
         return [tokenizer.eos or 0] * ends_previous + ids
 
-    def _conversation(self, turns: Conversation) -> list[int]:
-        """A last reply follows the template's prompt for it, as it does when the model writes it."""
-        tokenizer = self.tokenizer
-        has_reply = len(turns) > 1 and turns[-1]["role"] == "assistant"
+    def _conversation(self, conversation: Conversation) -> list[int]:
         try:
-            prompt = ChatTemplate(self._metadata, tokenizer).encode(turns[:-1] if has_reply else turns)
+            return self._conversations.encode(conversation)
         except Refusal as error:
             if not self._warned:
                 self._observer.warned(f"{error.cause}; such conversations are read as plain text")
             self._warned = True
-            return tokenizer.prefix + tokenizer.encode("\n\n".join(turn["content"] for turn in turns))
-        return prompt + (tokenizer.encode(turns[-1]["content"]) if has_reply else [])
+            return self.tokenizer.prefix + self.tokenizer.encode(conversation.text)

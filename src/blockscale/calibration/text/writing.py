@@ -8,7 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from blockscale.calibration.plain import PlainlyRounded
+from blockscale.calibration.text.conversations import ConversationEncoder
 from blockscale.calibration.text.prompts import openings
+from blockscale.calibration.text.records import Conversation
 from blockscale.errors import BlockscaleError
 from blockscale.files.model import LazyTensor, Model
 from blockscale.formats import Q4_0, Q8_0
@@ -19,7 +21,6 @@ from blockscale.progress import Observer
 from blockscale.runtime.decoding import decode
 from blockscale.runtime.engine import Engine
 from blockscale.runtime.sampling import Sampling
-from blockscale.tokenizer.chat_prompt import ChatTemplate
 from blockscale.tokenizer.tokenizer import Tokenizer
 
 _SMALL_MODEL = 1.5e9  # weights; below this, four bits would spoil the text
@@ -80,11 +81,12 @@ class _Writer:
 
 
 def _prompts(model: Model, tokenizer: Tokenizer, random: np.random.Generator) -> Iterator[list[int]]:
+    conversations = ConversationEncoder(model.metadata, tokenizer)
     for text, is_request in openings(random):
         tokens = tokenizer.prefix + tokenizer.encode(f"Question: {text}\nAnswer:" if is_request else text)
         if is_request:
             with suppress(BlockscaleError):  # a base model has no template
-                tokens = ChatTemplate(model.metadata, tokenizer).encode([{"role": "user", "content": text}])
+                tokens = conversations.encode(Conversation([{"role": "user", "content": text}]))
         yield tokens
 
 

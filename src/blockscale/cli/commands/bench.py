@@ -8,7 +8,7 @@ from blockscale.cli.options import (
     json_option,
     loading_options,
 )
-from blockscale.cli.text import say, say_json
+from blockscale.cli.text import require_stdout, say, say_json
 from blockscale.words import counted
 
 
@@ -34,16 +34,19 @@ def command(
 ) -> None:
     """Measure MODEL's tokens per second in prefill and in decoding. A count of 0 skips that test."""
     from blockscale.cli.progress import shown_progress
+    from blockscale.cli.streaming import show_remarks
     from blockscale.runtime.engine import load_engine
     from blockscale.runtime.speed import tokens_per_second
     from blockscale.simd.threads import default_threads
 
+    require_stdout()
     threads = threads or default_threads()
     tests = {"prefill": (prompt_tokens, prompt_tokens), "decode": (decode_tokens, 1)}
     result: dict[str, object] = {"model": source, "threads": threads}
     with shown_progress(quiet_seconds=1) as observer:
         engine = load_engine(source, revision=revision, threads=threads, observer=observer)
         observer.close()
+        show_remarks([*engine.model.notes, *engine.model.warnings], engine.model)
         for name, (count, batch) in tests.items():
             rate = tokens_per_second(engine, count, batch, repetitions) if count else None
             result |= {f"{name}_tokens": count, f"{name}_tps": rate}

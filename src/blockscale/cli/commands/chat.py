@@ -1,41 +1,61 @@
 """`blockscale chat`."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import suppress
-from importlib import import_module
 from typing import Any
 
 import click
 
+from blockscale.cli.chat_input import read_messages
 from blockscale.cli.options import generation_options
-from blockscale.cli.text import say
+from blockscale.cli.text import require_stdout, say
 from blockscale.errors import BlockscaleError
+
+_HELP = """\
+/clear   start afresh
+/exit    leave, as Ctrl-D does
+/help    show this
+Ctrl-C   discard the message or the reply in progress
+\\        at the end of a line, go on in the next; pasted lines stay together anyway"""
 
 
 @click.command()
 @click.argument("source", metavar="MODEL")
 @click.option("--system", metavar="TEXT", help="The system message.  [default: the template's own]")
 @generation_options
-def command(source: str, system: str | None, **options: Any) -> None:
+def command(
+    source: str,
+    system: str | None,
+    revision: str | None,
+    context: int | None,
+    threads: int | None,
+    **options: Any,
+) -> None:
     """Talk to MODEL: a GGUF, a checkpoint folder or a hub id.
 
-    Each line is a message; end one with a backslash to go on. /clear starts afresh, and /exit leaves.
+    Each line is a message; end one with a backslash to go on. /help lists the commands.
     """
-    from blockscale.cli.streaming import load_model, show
+    from blockscale.cli.streaming import generation_keywords, load_model, show
+    from blockscale.models.source import open_model
 
-    model, options = load_model(source, **options)
+    require_stdout()
+    if sys.stdin is None:
+        raise BlockscaleError("stdin is closed; type the messages at a terminal, or pipe them in")
+    options = generation_keywords(options)
+    model = load_model(open_model(source, revision), context, threads)
     opening = [] if system is None else [{"role": "system", "content": system}]
     model.chat([*opening, {"role": "user", "content": "Hi"}], **options)  # a bad template shows at once
     interactive = sys.stdin.isatty()
     if interactive:
-        say("/clear starts afresh, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.", err=True)
+        say("/help lists the commands, and /exit or Ctrl-D leaves.", err=True)
     messages = opening
-    for text in _messages(interactive):
+    for text in read_messages():
         if text.strip() == "/exit":
             return
         if text.strip() == "/clear":
             messages = opening
+            continue
+        if text.strip() in ("/help", "/?"):
+            click.echo(_HELP, err=True)
             continue
         asked, reply = [*messages, {"role": "user", "content": text}], []
         try:
@@ -51,33 +71,3 @@ def command(source: str, system: str | None, **options: Any) -> None:
                 raise
         if reply:
             messages = asked + reply
-
-
-def _messages(interactive: bool) -> Iterator[str]:
-    prompted = interactive and sys.stdout.isatty()
-    if prompted:
-        with suppress(ImportError):
-            import_module("readline")  # gives input() editing and history
-    lines: list[str] = []
-    while True:
-        try:
-            line = (
-                input(("  " if lines else "> ") if prompted else "").removeprefix("\ufeff").removesuffix("\r")
-            )
-        except UnicodeDecodeError:
-            raise BlockscaleError(f"the input is not {sys.stdin.encoding} text; convert it first") from None
-        except KeyboardInterrupt:
-            if not interactive:
-                raise
-            say(err=True)
-            lines = []
-            continue
-        except EOFError:
-            break
-        lines.append(line.removesuffix("\\"))
-        if not line.endswith("\\"):
-            text, lines = "\n".join(lines), []
-            if text.strip():
-                yield text
-    if lines:
-        yield "\n".join(lines)

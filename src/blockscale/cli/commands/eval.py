@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from blockscale.cli.options import PATH, chunk_options, loading_options
-from blockscale.cli.text import say, say_json, say_table
+from blockscale.cli.text import require_stdout, say, say_json, say_table
 from blockscale.errors import BlockscaleError
 from blockscale.words import counted, format_size
 
@@ -18,7 +18,7 @@ _TAIL = {"median": "kld_median", "90%": "kld_p90", "99%": "kld_p99", "99.9%": "k
 
 @click.command()
 @click.argument("sources", metavar="MODEL...", nargs=-1, required=True)
-@click.option("--text", type=PATH, metavar="FILE", required=True, help="The text to predict.")
+@click.option("--text", type=PATH, metavar="FILE", required=True, help="The text to predict; - is stdin.")
 @click.option("--base", metavar="MODEL", help="Also measure the KL divergence from this model.")
 @chunk_options(smallest=3)
 @click.option("--plot", type=PATH, metavar="FILE", help="Draw quality against size, as .png, .svg or .pdf.")
@@ -36,6 +36,8 @@ def command(plot: Path | None, force: bool, as_json: bool, **options: Any) -> No
 
     if plot:
         _check_plot(plot, force, [options["text"], *options["sources"], options["base"]])
+    else:
+        require_stdout()
     with shown_progress(quiet_seconds=1) as observer:
         rows, base = compare_models(**options, observer=observer)
     if as_json:

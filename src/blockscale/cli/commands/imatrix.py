@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("source", metavar="[MODEL]", required=False)
-@click.option("--text", type=PATH, metavar="FILE", help="The calibration text.")
+@click.option("--text", type=PATH, metavar="FILE", help="The calibration text; - is stdin.")
 @click.option(
     "-o",
     "--output",

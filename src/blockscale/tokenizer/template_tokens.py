@@ -1,0 +1,52 @@
+"""The special tokens that a chat template knows by name, such as `pad_token`.
+
+GGUF's ids give most of them. But they have no place for a model's own names, such as `image_token`, and they
+hold ids from config.json that transformers hides from a template. Where that matters, one key lists them all.
+"""
+
+import re
+from collections.abc import Mapping
+
+from blockscale.files.model import Metadata, Value, ValueType
+from blockscale.tokenizer.chat_template import KEY
+
+LISTED = "tokenizer.huggingface.template_tokens"  # items such as "pad_token=<pad>"
+
+_ROLES = {
+    "bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "sep_token": "seperator",
+    "pad_token": "padding", "cls_token": "cls", "mask_token": "mask",
+}  # fmt: skip
+
+
+def listed_tokens(metadata: Metadata) -> dict[str, str] | None:
+    entry = metadata.get(LISTED)
+    if not entry or entry.item_type != ValueType.STRING:
+        return None
+    return {name: text for name, _, text in (item.partition("=") for item in entry.value)}
+
+
+def tokens_from_ids(metadata: Metadata) -> dict[str, str]:
+    tokens = metadata["tokenizer.ggml.tokens"].value
+    entries = {name: metadata.get(f"tokenizer.ggml.{role}_token_id") for name, role in _ROLES.items()}
+    ids = {name: entry.value for name, entry in entries.items() if entry and type(entry.value) is int}
+    return {name: tokens[token] for name, token in ids.items() if 0 <= token < len(tokens)}
+
+
+def template_tokens_metadata(metadata: Metadata, named: Mapping[str, str]) -> Metadata:
+    """The list, if a template would not get transformers' prompt without it.
+
+    `named` is transformers' `special_tokens_map`, and `metadata` the rest of the tokenizer's.
+    """
+    implied, adds_bos = tokens_from_ids(metadata), metadata.get("tokenizer.ggml.add_bos_token")
+
+    def needs_list(template: str) -> bool:
+        words = set(re.findall(r"\w+", template))
+        writes_bos = "bos_token" in words or implied.get("bos_token", "") in template
+        gets_bos = not writes_bos and (adds_bos is None or adds_bos.value)
+        return gets_bos or any(named.get(word) != implied.get(word) for word in words)
+
+    templates = (entry.value for key, entry in metadata.items() if key == KEY or key.startswith(f"{KEY}."))
+    if not any(map(needs_list, templates)):
+        return {}
+    items = [f"{name}={text}" for name, text in sorted(named.items())]
+    return {LISTED: Value(ValueType.ARRAY, items, ValueType.STRING)}
