@@ -102,11 +102,12 @@ def test_the_default_context_grows_for_a_long_prompt_up_to_the_trained_length(sa
 
 def test_a_huge_prompt_is_refused_from_its_start(model, monkeypatch):
     lengths, encode, text = [], ByteLevelCodec.encode, "The miller weighs sacks. " * 200_000
-    monkeypatch.setattr(
-        ByteLevelCodec,
-        "encode",
-        lambda self, own, *more: lengths.append(len(own)) or encode(self, own, *more),
-    )
+
+    def counted(self, own, **options):
+        lengths.append(len(own))
+        return encode(self, own, **options)
+
+    monkeypatch.setattr(ByteLevelCodec, "encode", counted)
     for ask, prompt in (model.generate, text), (model.chat, [{"role": "user", "content": text}]):
         with pytest.raises(BlockscaleError, match="the context holds 256"):
             ask(prompt)

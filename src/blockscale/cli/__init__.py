@@ -103,8 +103,8 @@ def _run(args: Sequence[str]) -> int:
     except click.exceptions.Exit as done:
         return done.exit_code
     except click.ClickException as error:
-        if not isinstance(error, click.exceptions.NoArgsIsHelpError):
-            error.message = printable(error.message)  # it may quote an argument
+        if isinstance(error, click.UsageError) and not isinstance(error, click.exceptions.NoArgsIsHelpError):
+            error = click.UsageError(printable(error.format_message()), error.ctx)  # it may quote an argument
         if sys.stderr:
             error.show()
         return error.exit_code

@@ -36,10 +36,10 @@ class _GenerationBlock(Extension):
 class _NoToken(Undefined):
     """Undefined, as in transformers, yet it can be added to text, as in llama.cpp."""
 
-    def __add__(self, other: Any) -> Any:  # type: ignore[override]
+    def __add__(self, other: Any) -> Any:
         return other
 
-    __radd__ = __add__  # type: ignore[assignment]
+    __radd__ = __add__
 
 
 def _raise_exception(message: str) -> NoReturn:
