@@ -146,6 +146,7 @@ def test_comments_and_fences_are_passed_over(tmp_path):
     [
         '{"text": "a\\tb", "score": NaN}\n{"text": "c", "score": -Infinity}',
         '[{"text": "a\tb"}, {"text": "c"},]',
+        '{"text": "a\tb", "tags": [",]", 2, ],}\n{"text": "c",\n}',
         '{"text": "a\\tb"},\n\ufeff{"text": "c"},',
     ],
 )

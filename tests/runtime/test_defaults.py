@@ -25,7 +25,7 @@ def labelled(saved, stop=None, **settings):
     )
     model.metadata |= {f"general.sampling.{key}": Value(types[type(v)], v) for key, v in settings.items()}
     if stop:
-        model.metadata["tokenizer.huggingface.stop_strings"] = Value(ValueType.ARRAY, stop, ValueType.STRING)
+        model.metadata["tokenizer.blockscale.stop_strings"] = Value(ValueType.ARRAY, stop, ValueType.STRING)
     return LanguageModel(Engine(model))
 
 

@@ -42,13 +42,15 @@ def decoded_blocks(path: Path, file: BinaryIO, observer: Observer) -> Iterator[s
 
 
 def _decoded(path: Path, file: BinaryIO, encoding: str, observer: Observer) -> Iterator[str]:
-    not_text = BlockscaleError(f"{path} is not plain text; unpack it, or save it as UTF-8")
+    def not_text(cause: str) -> BlockscaleError:
+        return BlockscaleError(f"{path} is not plain text, since it {cause}; unpack it, or save it as UTF-8")
+
     held, warned = "", False
     with io.TextIOWrapper(file, encoding, "surrogateescape" if encoding == "utf_8_sig" else None) as reader:
         try:
             while block := reader.read(_BLOCK):
                 if "\0" in block:
-                    raise not_text
+                    raise not_text("holds a NUL character")
                 if _STRAY_BYTE.search(block):
                     if not warned:
                         observer.warned(f"{path} is not all UTF-8; the other bytes are read as Windows-1252")
@@ -56,7 +58,7 @@ def _decoded(path: Path, file: BinaryIO, encoding: str, observer: Observer) -> I
                 yield held + block.removesuffix("\n")
                 held = "\n" if block.endswith("\n") else ""
         except UnicodeError:
-            raise not_text from None
+            raise not_text("is neither UTF-8 nor whole UTF-16") from None
 
 
 def _encoding(start: bytes) -> str:

@@ -6,7 +6,7 @@ from blockscale.errors import BlockscaleError
 from blockscale.files.model import Metadata, ValueType
 from blockscale.runtime.sampling import Sampling
 
-_STOP_STRINGS = "tokenizer.huggingface.stop_strings"  # generation_config.json's; llama.cpp has no such key
+_STOP_STRINGS = "tokenizer.blockscale.stop_strings"  # generation_config.json's; llama.cpp has no such key
 _PREFIX = "general.sampling."
 _KEYWORDS = {
     "temp": "temperature",

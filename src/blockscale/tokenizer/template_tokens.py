@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from blockscale.files.model import Metadata, Value, ValueType
 from blockscale.tokenizer.chat_template import KEY
 
-LISTED = "tokenizer.huggingface.template_tokens"  # items such as "pad_token=<pad>"
+LISTED = "tokenizer.blockscale.template_tokens"  # items such as "pad_token=<pad>"
 
 _ROLES = {
     "bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "sep_token": "seperator",

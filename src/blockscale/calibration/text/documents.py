@@ -19,6 +19,7 @@ _LARGEST_RECORD = 2**24
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _JSON_START = re.compile(r'[\s\[]*\{\s*"[^"\n]*"\s*:')
 _BETWEEN_RECORDS = re.compile(r"(?:[\s,\ufeff]|(?://|#|```).*\n)*+")  # comments and Markdown fences too
+_SPARE_COMMA = re.compile(r",\s*[]}]")
 # A line that starts a record, ends one or names a field, or that holds one item of an indented array.
 _JSON_LINE = re.compile(r'[\s\[,]*+(?:\{\s*(?:"|\}|$)|[\]}]|"[^"]*"\s*:|(?:".*"|[-\w.]+,)?,?\s*$)')
 _WORDS_AFTER_JSON = re.compile(r'\}[\s,.:;]++\w[^"{}]*$')
@@ -104,7 +105,10 @@ def _records(path: Path, observer: Observer) -> Iterator[Any]:
             continue
         try:
             record, place = decoder.raw_decode(text, place)
-        except (ValueError, RecursionError):
+        except (ValueError, RecursionError) as error:
+            if isinstance(error, json.JSONDecodeError) and (comma := _spare_comma(text, place, error.pos)):
+                text = f"{text[:comma]} {text[comma + 1 :]}"
+                continue
             lines, text, place = lines + text.count("\n", 0, place), text[place:], 0
             more = "".join(itertools.islice(blocks, 1 + len(text) // 2**16))
             if not (text or more):
@@ -117,6 +121,13 @@ def _records(path: Path, observer: Observer) -> Iterator[Any]:
             text += more
         else:
             yield record
+
+
+def _spare_comma(text: str, start: int, failure: int) -> int | None:
+    """The place of a comma before a closing bracket, if the decoder failed at either."""
+    near = max(start, text.rfind(",", start, failure + 1))
+    match = _SPARE_COMMA.match(text, near)
+    return near if match and failure < match.end() else None
 
 
 def _conversations_joined(records: Iterable[Any]) -> Iterator[Any]:

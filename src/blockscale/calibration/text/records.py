@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -82,7 +83,8 @@ def turn_of(message: Any) -> Turn | None:
     if not isinstance(message := unpacked(message), dict):
         return None
     fields = _fields(message)
-    role = _text(fields.pop("role", None) or fields.pop("from", None)).strip().lower()
+    role = _text(fields.pop("role", None) or fields.pop("from", None))
+    role = unicodedata.normalize("NFKC", role).strip().rstrip(".:").lower()
     role, content = _ROLES.get(role, role), fields.pop("content", fields.pop("value", None))
     turn: Turn = {"role": role}
     if role == "tool" and not isinstance(content, str | None):  # a result may be any JSON value
