@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 import threading
@@ -119,6 +120,7 @@ def test_the_template_for_tools_is_taken_when_there_are_some(tmp_path):
             False,
         ),
         ("a{{ image_token }}b{{ cls_token }}", {"image_token": "<image>", "cls_token": "<cls>"}, True),
+        ("a{{ picture }}", {"extra_special_tokens": {"picture": "<image>"}}, True),
         ("{{ bos_token }}a{{ bos_token is defined }}", {}, None),
         ("{{ bos_token }}a", {"bos_token": "<s>", "add_bos_token": True}, False),
         (" {{ bos_token }}a", {"bos_token": "<s>", "add_bos_token": True}, False),
@@ -127,7 +129,8 @@ def test_the_template_for_tools_is_taken_when_there_are_some(tmp_path):
 )
 def test_special_tokens_are_those_that_transformers_gives(source, settings, is_listed, tmp_path):
     model, original = saved_with(tmp_path, source, **settings)
-    metadata = model.metadata | template_tokens_metadata(model.metadata, original.special_tokens_map)
+    saved = json.loads((tmp_path / "tokenizer_config.json").read_text())
+    metadata = model.metadata | template_tokens_metadata(model.metadata, saved)
     assert ChatTemplate(metadata, Tokenizer(model)).encode(MESSAGES) == expected_ids(original)
     assert is_listed in (None, LISTED in metadata)
 

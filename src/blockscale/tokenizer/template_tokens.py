@@ -5,10 +5,10 @@ hold ids from config.json that transformers hides from a template. Where that ma
 """
 
 import re
-from collections.abc import Mapping
 
 from blockscale.files.model import Metadata, Value, ValueType
 from blockscale.tokenizer.chat_template import KEY
+from blockscale.tokenizer.tokenizer_json import Json
 
 LISTED = "tokenizer.blockscale.template_tokens"  # items such as "pad_token=<pad>"
 
@@ -32,11 +32,12 @@ def tokens_from_ids(metadata: Metadata) -> dict[str, str]:
     return {name: tokens[token] for name, token in ids.items() if 0 <= token < len(tokens)}
 
 
-def template_tokens_metadata(metadata: Metadata, named: Mapping[str, str]) -> Metadata:
+def template_tokens_metadata(metadata: Metadata, settings: Json) -> Metadata:
     """The list, if a template would not get transformers' prompt without it.
 
-    `named` is transformers' `special_tokens_map`, and `metadata` the rest of the tokenizer's.
+    `settings` are those of tokenizer_config.json, and `metadata` is the rest of the tokenizer's.
     """
+    named = _named_in(settings)
     implied, adds_bos = tokens_from_ids(metadata), metadata.get("tokenizer.ggml.add_bos_token")
 
     def needs_list(template: str) -> bool:
@@ -50,3 +51,12 @@ def template_tokens_metadata(metadata: Metadata, named: Mapping[str, str]) -> Me
         return {}
     items = [f"{name}={text}" for name, text in sorted(named.items())]
     return {LISTED: Value(ValueType.ARRAY, items, ValueType.STRING)}
+
+
+def _named_in(settings: Json) -> dict[str, str]:
+    """transformers' `special_tokens_map`."""
+    entries = {name: entry for name, entry in settings.items() if name.endswith("_token")}
+    for key in "model_specific_special_tokens", "extra_special_tokens":
+        entries |= settings[key] if isinstance(settings.get(key), dict) else {}
+    texts = {name: own.get("content") if isinstance(own, dict) else own for name, own in entries.items()}
+    return {name: text for name, text in texts.items() if isinstance(text, str)}
