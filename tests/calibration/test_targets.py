@@ -1,11 +1,16 @@
 import json
 import re
 import shutil
+from collections import Counter
 from functools import partial
 
+import gguf
+import numpy as np
 import pytest
 from calibrating import Stages, calibrate, names_in, tiny_gguf
+from llama_logits import llama_logits
 from quantizing import exit_code, runnable_model, types
+from tiny_models import TOKENS
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.gguf.reader import read_gguf
@@ -100,7 +105,7 @@ def test_a_saved_mix_reproduces_the_file(run, source, tmp_path):
     mix = tmp_path / "mix.txt"
     first = run(target_bpw=5, save_mix=mix).files[0].rename(tmp_path / "first.gguf")
     plain = quantize_model(source, tmp_path / "plain.gguf", tensor_type_file=mix)
-    assert len(matrix_types(plain)) > 1 and not plain.warnings
+    assert len(matrix_types(plain)) > 1 and not any("no effect" in warning for warning in plain.warnings)
     assert types(plain.files[0]) == types(first)
     assert run(tensor_type_file=mix).files[0].read_bytes() == first.read_bytes()
 
@@ -178,6 +183,7 @@ def test_the_output_does_not_replace_the_text(source, text, tmp_path):
         ("--calibrate -t BF16", "rounds nothing"),
         ("--calibrate --calibration-tokens 0", "cannot calibrate on 0"),
         ("--calibration-text nowhere.txt", "not a file"),
+        ("--target-size 90", "counts bytes, so add a unit, as in 90MB"),
         ("--target-bpw nan", "positive number"),
         ("--target-bpw 5 --target-size 1MB", "one of them"),
         ("--target-bpw 5 --pure", "not --pure"),
@@ -204,3 +210,33 @@ def test_more_bits_than_any_type_has_are_refused(run):
 def test_statistics_of_another_tokenizer_are_refused(run):
     with pytest.raises(BlockscaleError, match="another model"):
         run(target_bpw=5, tokenizer_pre="qwen2")
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"preset": "Q4_0", "target_bpw": 4.6}, "llama-Q4_0.gguf"),
+        ({"preset": "Q4_0", "target_bpw": 8.5}, "llama-Q4_0.gguf"),
+        ({"target_bpw": 5, "types": "q4_0,q8_0"}, "llama-Q4_0-Q8_0.gguf"),
+    ],
+)
+def test_stock_llama_cpp_runs_a_stock_mix_that_is_labelled_as_such(source, text, tmp_path, options, name):
+    (path,) = calibrate(source, tmp_path, text, calibration_tokens=512, **options).files
+    reader, weights = gguf.GGUFReader(path), Counter()
+    for tensor in reader.tensors:
+        weights[tensor.tensor_type.name] += tensor.n_elements
+    label = gguf.LlamaFileType(reader.fields["general.file_type"].contents()).name
+    assert (path.name, label.removesuffix("_MOE")) == (name, f"MOSTLY_{weights.most_common(1)[0][0]}")
+    ours, exact = (llama_logits(file, TOKENS) for file in (path, source))
+    assert np.abs(ours - exact).mean() < 0.4 * exact.std()  # an unrelated model is off by 1.1
+
+
+def test_rocm_types_under_a_stock_preset_name_the_file(source, text, surveyed, tmp_path):
+    options = {"target_bpw": 5, "types": "q4_0_rocmfp4", "statistics": surveyed, "dry_run": True}
+    result = calibrate(source, tmp_path, text, preset="Q4_0", **options)
+    assert result.files[0].name == "llama-Q4_0_ROCMFP4.gguf"
+    assert "stock llama.cpp refuses" in " ".join(result.warnings)
+
+
+def test_calibration_is_spared_the_warnings_about_plain_rounding(run):
+    assert not run(preset="Q6_0_ROCMFPX", dry_run=True).warnings

@@ -237,3 +237,14 @@ def test_it_overwrites_only_on_request_and_never_its_input(export, llama, tmp_pa
     assert output.read_bytes().startswith(b"GGUF")
     (tmp_path / "link.gguf").symlink_to(source)
     assert "also an input" in export(source, "--force", output=tmp_path / "link.gguf")[2]
+
+
+@pytest.mark.parametrize(("columns", "start"), [(96, "warning: "), (256, "note: ")])
+def test_growth_is_announced_and_a_dry_run_writes_nothing(export, tmp_path, columns, start):
+    data = random_rows(Q4_0_ROCMFP4, 64, columns)[0]
+    source = saved(tmp_path, gguf_file(tensors=[("w", [columns, 64], 100, data)]))
+    status, out, err = export(source, "--dry-run", "--json", output=f"{tmp_path}/")
+    assert (status, list(tmp_path.iterdir())) == (0, [source])
+    assert err.startswith(start) and " become " in err and ("-t Q8_0" in err) == (columns == 96)
+    assert export(source, output=f"{tmp_path}/")[2] == err
+    assert (tmp_path / "model-stock.gguf").stat().st_size == json.loads(out)["size"]

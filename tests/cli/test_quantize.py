@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from peers import GOLDEN
-from quantizing import exit_code, gaussian, types, write_model
+from peers import GOLDEN, run_llama
+from quantizing import exit_code, gaussian, runnable_model, types, write_model
 
 from blockscale import quantize_model
 from blockscale.cli.commands.quantize import command
@@ -206,3 +206,36 @@ def test_it_runs_with_its_streams_closed():
     script = '"$0" -m blockscale quantize "$1" -o out.gguf >&- 2>&-'
     subprocess.run(["sh", "-c", script, sys.executable, DENSE], check=True)
     assert types("out.gguf")["blk.0.attn_q.weight"] == "q4_0_rocmfp4"
+
+
+def test_of_a_repeated_option_the_last_wins_aloud(capsys):
+    overrides = "--tensor-type", "attn_q=f16", "--tensor-type", "attn_k=f16"
+    assert exit_code("quantize", DENSE, "-t", "Q4_0", "--type=Q8_0", *overrides, "--dry-run") == 0
+    out, err = capsys.readouterr()
+    assert "dense-Q8_0.gguf" in out
+    assert err == "warning: -t is given 2 times; only the last, Q8_0, counts\n"
+
+
+def test_the_drop_in_prints_the_sizes_as_llama_quantize_does(capsys):
+    source = runnable_model(Path("in.gguf"))
+    log = run_llama("llama-quantize", source, "theirs.gguf", "Q4_0", 1).stderr
+    assert exit_code("llama-quantize", source, "ours.gguf", "Q4_0") == 0
+    ours, theirs = (
+        [line for line in text.splitlines() if " size  = " in line] for text in (capsys.readouterr().err, log)
+    )
+    assert ours == theirs and len(ours) == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "name"),
+    [
+        (["--target-size", "90MB"], "dense-Q4_0_ROCMFP4-90MB.gguf"),
+        (["--target-bpw", "4.5"], "dense-Q4_0_ROCMFP4-4.5bpw.gguf"),
+        (["--calibrate"], "dense-Q4_0_ROCMFP4-calibrated.gguf"),
+    ],
+)
+def test_a_default_name_that_is_taken_gets_a_suggestion(capsys, flags, name):
+    Path("out").mkdir()
+    Path("out/dense-Q4_0_ROCMFP4.gguf").write_text("the plain file")
+    assert exit_code("quantize", DENSE, "-o", "out/", *flags) == 1
+    assert capsys.readouterr().err.endswith(f"such as -o out/{name}\n")

@@ -78,6 +78,8 @@ FAULTS = {
     "w holds a NaN": gguf_file(tensors=[SUMS, counts(np.inf, 1)]),
     "datasets is not a list": gguf_file([key("imatrix.datasets", STRING, string("x"))], [SUMS, counts(1, 1)]),
     "a holds a NaN": legacy((b"a", 1, [np.nan])),
+    "a holds a negative": legacy((b"a", 1, [1, -1e-3])),
+    "w holds a negative": gguf_file(tensors=[SUMS, counts(1, -1)]),
     "a appears twice": legacy((b"a", 1, [1]), (b"a", 1, [1])),
     "a has no values": legacy((b"a", 1, [])),
     "a needs 8 bytes, and 7 are left": legacy((b"a", 1, [1, 2]))[:-1],

@@ -1,6 +1,5 @@
 """What the user asked of calibration, checked before any model is opened."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +24,8 @@ _MOST_TOKENS = 2**22
 _MOST_BITS = 32
 # Every fork loads these.
 _USUAL_TYPES = tuple(fmt for fmt in BLOCK_FORMATS if fmt not in (Q2_0_ROCMFPX, MXFP4, NVFP4))
+# MXFP4 is the only stock type under 4.5 bits that we encode.
+_STOCK_TYPES = (MXFP4, *(fmt for fmt in _USUAL_TYPES if fmt not in ROCM_FORMATS))
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def calibration_options(
         statistics=optional_path(request.statistics),
         target_size=target_size,
         target_bpw=request.target_bpw,
-        types=_parse_types(request.types, request.ids),
+        types=types_on_offer(request, preset),
         save_mix=optional_path(request.save_mix),
         report=optional_path(request.report),
     )
@@ -101,9 +102,11 @@ def calibration_options(
     return options
 
 
-def _parse_types(names: str | Sequence[str] | None, ids: str) -> tuple[Format, ...]:
-    """Those that a size target may choose from. By default, the usual ones that the dialect has."""
-    dialect = dialect_named(ids)
+def types_on_offer(request: Request, preset: Preset | None) -> tuple[Format, ...]:
+    """Those that a size target may choose from. By default, those that the preset's runtime has."""
+    names, dialect = request.types, dialect_named(request.ids)
+    if names is None and preset and preset.is_stock:
+        return (*_STOCK_TYPES, NVFP4) if preset.base == NVFP4 else _STOCK_TYPES
     if names is None:
         return tuple(fmt for fmt in _USUAL_TYPES if fmt not in ROCM_FORMATS or fmt in dialect.tensor_ids)
     listed = names.replace(",", " ").split() if isinstance(names, str) else names

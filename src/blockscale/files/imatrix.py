@@ -51,7 +51,7 @@ def read_imatrix(path: Path) -> Imatrix:
     totals = read_totals(path, chunk_size=1)
     entries = {name: totals.means(name) for name in totals.sums}
     for name, values in entries.items():
-        _check_finite(path, name, values)
+        _check_values(path, name, values)
     return Imatrix(entries, totals.datasets, totals.chunk_count)
 
 
@@ -68,14 +68,19 @@ def read_totals(path: Path, chunk_size: int) -> Totals:
             file.seek(0)
             totals = _read_legacy_format(_LegacyFile(path, file), chunk_size)
     for name in totals.sums:
-        _check_finite(path, name, totals.sums[name])
-        _check_finite(path, name, totals.counts[name])
+        _check_values(path, name, totals.sums[name])
+        _check_values(path, name, totals.counts[name])
     return totals
 
 
-def _check_finite(path: Path, name: str, values: np.ndarray) -> None:
+def _check_values(path: Path, name: str, values: np.ndarray) -> None:
     if not np.isfinite(values).all():
         raise BlockscaleError(f"{path}: the entry {name} holds a NaN or Inf; collect the imatrix again")
+    if (values < 0).any():
+        raise BlockscaleError(
+            f"{path}: the entry {name} holds a negative number, which no count or sum of squares is; "
+            "collect the imatrix again"
+        )
 
 
 def _read_gguf_format(path: Path) -> Totals:

@@ -1,5 +1,6 @@
 """What the bytes mean: a record per format, and a plain NumPy reference for each that we encode."""
 
+from blockscale.formats.foreign import F8_E4M3, Q2_0, UNDECODED_ROCM_FORMATS
 from blockscale.formats.fp4 import MXFP4, NVFP4
 from blockscale.formats.kquants import Q4_K, Q5_K, Q6_K
 from blockscale.formats.record import FORMATS, BlockFormat, FloatFormat, Format
@@ -20,6 +21,7 @@ BF16 = FloatFormat("bf16", 30, 1, (("value", "bfloat16", 1),))
 
 FLOAT_FORMATS = (F32, F16, BF16)
 ROCM_FORMATS = (Q4_0_ROCMFP4, Q4_0_ROCMFP4_FAST, Q2_0_ROCMFPX, Q3_0_ROCMFPX, Q6_0_ROCMFPX, Q8_0_ROCMFPX)
+FORK_FORMATS = (*ROCM_FORMATS, *UNDECODED_ROCM_FORMATS)  # all that stock llama.cpp refuses
 BLOCK_FORMATS: tuple[BlockFormat, ...] = (
     *ROCM_FORMATS,
     *(MXFP4, NVFP4),
@@ -30,8 +32,8 @@ FORMATS.update({fmt.name: fmt for fmt in (*BLOCK_FORMATS, *FLOAT_FORMATS)})
 
 
 def format_with_id(ggml_id: int) -> Format | None:
-    """Ours by the forks' ids, or a stock type that only the gguf package decodes; None if unknown."""
-    for fmt in FORMATS.values():
+    """Ours by the forks' ids, or a stock type that we only read; None if unknown."""
+    for fmt in (*FORMATS.values(), Q2_0, F8_E4M3):
         if fmt.ggml_id == ggml_id:
             return fmt
     from gguf.constants import GGML_QUANT_SIZES  # slow to import, and seldom needed

@@ -12,22 +12,26 @@ from blockscale.files.gguf.dialects import FILE_TYPE_KEY, ROCMFPX, dialect_named
 from blockscale.files.gguf.reader import GgufModel, GgufTensor, read_gguf
 from blockscale.files.model import LazyTensor, Metadata, Model
 from blockscale.files.staging.destination import check_destination
-from blockscale.formats import ROCM_FORMATS, Format
+from blockscale.formats import F16, ROCM_FORMATS, Format
+from blockscale.formats.foreign import UndecodedRocmFormat, cannot_decode
 from blockscale.formats.rocm import RocmFormat
 from blockscale.jobs.export_repack import TARGETS, always_fits, repack
-from blockscale.planning.gguf.metadata import guess_file_type, u32
+from blockscale.jobs.naming import output_file
+from blockscale.planning.gguf.metadata import for_weight_only_fp4, guess_file_type, u32
 from blockscale.planning.gguf.planner import copying_job
 from blockscale.planning.inspect import fault_cause, invalid_rows, row_ranges, tally
 from blockscale.planning.job import Destination
-from blockscale.planning.plan import PlannedTensor
+from blockscale.planning.plan import OutputPlan, PlannedTensor
 from blockscale.planning.presets import PRESETS
 from blockscale.planning.result import Result
 from blockscale.progress import Observer
 from blockscale.simd.threads import thread_count
+from blockscale.words import format_size
 from blockscale.writing.run import run_job
 
 STOCK = "stock"
 _PROBE_ROWS = 4
+_NOTABLE_GROWTH, _NOTABLE_SHARE = 0.01, 0.05
 _ROCM_FILE_TYPES = tuple(preset.file_type for preset in PRESETS.values() if preset.base in ROCM_FORMATS)
 
 
@@ -39,10 +43,11 @@ class ExportResult(Result):
 
 def export_model(
     source: Path,
-    output: Path,
+    output: str | Path | None,
     to: str = STOCK,
     *,
     threads: int | None = None,
+    dry_run: bool = False,
     force: bool = False,
     observer: Observer | None = None,
 ) -> ExportResult:
@@ -50,12 +55,16 @@ def export_model(
     dialect = ROCMFPX if to == STOCK else dialect_named(to)
     executor, observer = Threads(thread_count(threads)), observer or Observer()
     original = read_gguf(source)
-    check_destination(output, force=force, inputs=original.files)
+    path = output_file(source, output, to)
+    if not dry_run:
+        check_destination(path, force=force, inputs=original.files)
     if original.dialect is None:
         original.notes.append(f"{source} has no ROCm tensors, so every tensor is copied as it is")
     model = _in_stock_types(original, executor, observer) if to == STOCK else original
-    job = copying_job(model, Destination(output, dialect.name))
-    result = run_job(job, executor, observer, force=force)
+    job = copying_job(model, Destination(path, dialect.name))
+    if to == STOCK:
+        job = replace(job, plan=_announcing_growth(job.plan, original))
+    result = run_job(job, executor, observer, force=force, dry_run=dry_run)
 
     tensors = tuple(
         after
@@ -68,6 +77,22 @@ def export_model(
         source_size=original.size,
         source_bits_per_weight=tally(original.tensors).bits_per_weight,
     )
+
+
+def _announcing_growth(plan: OutputPlan, original: GgufModel) -> OutputPlan:
+    sizes = f"{format_size(original.size)} become {format_size(plan.size)}"
+    pairs = zip(original.tensors, plan.tensors, strict=True)
+    halves = sum(after.weights for before, after in pairs if after.format == F16 != before.format)
+    if (share := halves / max(tally(original.tensors).weights, 1)) > _NOTABLE_SHARE:
+        warning = (
+            f"{sizes}: only F16 holds {share:.0%} of the weights exactly; for a smaller stock file, "
+            "quantize the original model to a stock type, such as -t NVFP4 or -t Q8_0"
+        )
+        return replace(plan, warnings=(*plan.warnings, warning))
+    if plan.size > (1 + _NOTABLE_GROWTH) * original.size:
+        note = f"{sizes}, as stock types need more bits for the same values"
+        return replace(plan, notes=(*plan.notes, note))
+    return plan
 
 
 class _Repacked(LazyTensor):
@@ -112,12 +137,16 @@ def _in_stock_types(model: GgufModel, executor: Executor, observer: Observer) ->
     observer.started("Choosing types", 0, tally(t for t in model.tensors if t.format in ROCM_FORMATS).weights)
     tensors: list[LazyTensor] = []
     for tensor in model.tensors:
+        if isinstance(tensor.format, UndecodedRocmFormat):
+            raise cannot_decode(tensor.format)
         if isinstance(tensor, GgufTensor) and isinstance(tensor.format, RocmFormat):
             candidates = [_Repacked(tensor, tensor.format, target) for target in TARGETS]
             tensor = next(candidate for candidate in candidates if candidate.holds_source(executor))
             observer.advanced(tensor.weights)
         tensors.append(tensor)
-    return replace(model, metadata=_with_stock_label(model.metadata, tensors), tensors=tensors)
+    repacked = (PlannedTensor.copy_of(tensor) for tensor in tensors if isinstance(tensor, _Repacked))
+    metadata = for_weight_only_fp4(_with_stock_label(model.metadata, tensors), repacked)
+    return replace(model, metadata=metadata, tensors=tensors)
 
 
 def _with_stock_label(metadata: Metadata, tensors: list[LazyTensor]) -> Metadata:

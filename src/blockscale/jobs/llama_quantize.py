@@ -8,6 +8,7 @@ from blockscale.executor import Threads
 from blockscale.files.gguf.reader import read_gguf
 from blockscale.files.model import Value
 from blockscale.files.staging.destination import check_destination
+from blockscale.models.merged import UNKNOWN_TO_FORKS, unmerged
 from blockscale.models.pruning import prune, renumbered
 from blockscale.planning.gguf.importance import Importance, load_importance
 from blockscale.planning.gguf.planner import GgufPlanner
@@ -34,7 +35,12 @@ class LlamaRequest:
     dry_run: bool = False
 
 
-def llama_quantize(request: LlamaRequest, observer: Observer | None = None) -> Result:
+@dataclass(frozen=True)
+class LlamaResult(Result):
+    source_bytes: int  # of the tensors that were not pruned
+
+
+def llama_quantize(request: LlamaRequest, observer: Observer | None = None) -> LlamaResult:
     executor = Threads(thread_count(request.threads))
     if not request.dry_run:
         check_destination(request.destination.path, force=True)
@@ -42,7 +48,7 @@ def llama_quantize(request: LlamaRequest, observer: Observer | None = None) -> R
     if request.imatrix is not None:
         importance = load_importance(request.imatrix, request.include_weights, request.exclude_weights)
 
-    whole = read_gguf(request.source)
+    whole = unmerged(read_gguf(request.source), UNKNOWN_TO_FORKS)
     traits = Traits.of(whole)  # the presets go on counting the layers that are pruned
     pruned = request.prune_layers
     model = prune(whole, pruned) if pruned else whole
@@ -56,7 +62,8 @@ def llama_quantize(request: LlamaRequest, observer: Observer | None = None) -> R
         first_edits=request.metadata_overrides,
         last_edits=[(count_key, model.metadata[count_key])] if pruned else [],
     )
-    return run_job(planner.job(), executor, observer or Observer(), force=True, dry_run=request.dry_run)
+    result = run_job(planner.job(), executor, observer or Observer(), force=True, dry_run=request.dry_run)
+    return LlamaResult(**vars(result), source_bytes=sum(tensor.nbytes for tensor in model.tensors))
 
 
 def _after_pruning(importance: Importance, pruned: Collection[int]) -> Importance:

@@ -5,8 +5,11 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
+from blockscale.calibration.options import types_on_offer
 from blockscale.errors import BlockscaleError
 from blockscale.files.hub import HUB_URL, model_name
+from blockscale.formats import ROCM_FORMATS
+from blockscale.planning.presets import Preset
 from blockscale.planning.request import Request, expand_home
 
 _SOURCE_SUFFIXES = re.compile(
@@ -14,13 +17,38 @@ _SOURCE_SUFFIXES = re.compile(
 )
 
 
-def output_file(request: Request, preset: str) -> Path:
-    output = expand_home(request.output)
-    if output is not None and not (output.endswith(os.sep) or os.path.isdir(output)):  # noqa: PTH112
-        return Path(output)
-    return (
-        Path(output or "") / f"{_stem(request.source)}{'-MTP' if request.mtp == 'only' else ''}-{preset}.gguf"
-    )
+def names_a_file(output: str | Path | None) -> bool:
+    """If not, the file gets its default name."""
+    output = expand_home(output)
+    return output is not None and not (output.endswith(os.sep) or os.path.isdir(output))  # noqa: PTH112
+
+
+def output_file(source: str | Path, output: str | Path | None, label: str) -> Path:
+    path = Path(expand_home(output) or "")
+    return path if names_a_file(output) else path / f"{_stem(source)}-{label}.gguf"
+
+
+def quantized_label(request: Request, preset: Preset) -> str:
+    """The preset's name, unless --types makes a file for the other kind of runtime."""
+    label = preset.name
+    if request.types is not None:
+        types = types_on_offer(request, preset)
+        if preset.is_stock == any(fmt in ROCM_FORMATS for fmt in types):
+            label = "-".join(fmt.label for fmt in types)
+    return f"MTP-{label}" if request.mtp == "only" else label
+
+
+def calibrated_name(request: Request, plain: Path) -> Path | None:
+    """One that tells this run's file from the plain preset's, and from other targets'."""
+    if request.target_size is not None:
+        label = str(request.target_size).replace(" ", "")
+    elif request.target_bpw is not None:
+        label = f"{request.target_bpw:g}bpw"
+    elif request.calibrate or request.calibration_text is not None:
+        label = "calibrated"
+    else:
+        return None
+    return plain.with_stem(f"{plain.stem}-{label}")
 
 
 def output_folder(request: Request, type_name: str) -> Path:

@@ -1,5 +1,7 @@
 """A request, checked as far as it can be before anything is downloaded: one kind for each container."""
 
+import os
+import shlex
 from pathlib import Path
 
 from blockscale.calibration.options import calibration_options
@@ -8,7 +10,7 @@ from blockscale.executor import Executor
 from blockscale.files.gguf.dialects import dialect_named
 from blockscale.files.staging.destination import check_destination, check_folder
 from blockscale.formats import BlockFormat
-from blockscale.jobs.naming import output_file, output_folder
+from blockscale.jobs.naming import calibrated_name, names_a_file, output_file, output_folder, quantized_label
 from blockscale.models.pruning import MTP_MODES
 from blockscale.models.source import open_model
 from blockscale.planning.gguf.importance import for_blocks_of, load_importance
@@ -30,10 +32,11 @@ class GgufOrder:
         self._request, self._type_file = request, expand_home(request.tensor_type_file)
         preset = find_preset(request.preset, request.pure)
         overrides = parse_overrides(request.tensor_type)
+        self._listed = read_overrides(self._type_file) if self._type_file else ()
         self._recipe = Recipe(
             preset=preset,
             pure=request.pure,
-            overrides=overrides + (read_overrides(self._type_file) if self._type_file else ()),
+            overrides=overrides + self._listed,
             token_embedding_type=optional_format(request.token_embedding_type),
             output_tensor_type=optional_format(request.output_tensor_type),
             allow_requantize=request.allow_requantize,
@@ -43,11 +46,10 @@ class GgufOrder:
         dialect = dialect_named(request.ids)
         if preset.base:
             dialect.tensor_id(preset.base, f"the preset {preset.name}")
-        path = output_file(request, preset.name)
+        path = output_file(request.source, request.output, quantized_label(request, preset))
         self.destination = Destination(path, request.ids, limit)
         if not request.dry_run:
-            # Shards have other names, which only the plan will tell.
-            check_destination(path, force=request.force or limit is not None, inputs=[Path(request.source)])
+            self._check_destination()
         self.calibration = calibration_options(request, path, target_size, preset)
         if self.calibration and request.mtp == "only":
             raise BlockscaleError(
@@ -56,15 +58,33 @@ class GgufOrder:
         imatrix = expand_home(request.imatrix)
         self._importance = None if imatrix is None else load_importance(imatrix)
 
+    def _check_destination(self) -> None:
+        request, path = self._request, self.destination.path
+        # Shards have other names, which only the plan will tell.
+        force = request.force or self.destination.split_max_size is not None
+        try:
+            check_destination(path, force=force, inputs=[Path(request.source)])
+        except BlockscaleError as error:
+            other = calibrated_name(request, path)
+            if other and not names_a_file(request.output) and os.path.isfile(path):  # noqa: PTH113
+                raise BlockscaleError(f"{error}, such as -o {shlex.quote(str(other))}") from None
+            raise
+
     def open_source(self, executor: Executor) -> Planner:
-        request, importance = self._request, self._importance
-        model = open_model(request.source, request.revision, request.mtp, request.tokenizer_pre)
+        request, importance, calibrated = self._request, self._importance, self.calibration is not None
+        model = open_model(
+            request.source, request.revision, request.mtp, request.tokenizer_pre, to_run=calibrated
+        )
         traits = Traits.of(model)
         executor.check_inputs(model.files)
         if importance and request.mtp == "only":
             importance = for_blocks_of(importance, model)
+        if self._type_file and not self._listed:
+            model.warnings.append(f"{self._type_file} has no effect: it lists no REGEX=TYPE item")
         inputs = [Path(self._type_file)] if self._type_file else []
-        return GgufPlanner(model, traits, self._recipe, self.destination, importance, inputs)
+        return GgufPlanner(
+            model, traits, self._recipe, self.destination, importance, inputs, calibrated=calibrated
+        )
 
 
 class FolderOrder:

@@ -5,6 +5,7 @@ import pkgutil
 from functools import cache
 
 from blockscale.errors import BlockscaleError, Refusal
+from blockscale.files.gguf.tensor_lists import ROTATION_PREFIX, is_rotated
 from blockscale.files.model import Model
 from blockscale.models import architectures
 from blockscale.models.convert.base import Architecture
@@ -12,6 +13,7 @@ from blockscale.models.convert.config import Config
 from blockscale.models.network import Network
 from blockscale.models.parameters import Parameters
 from blockscale.models.settings import Settings
+from blockscale.models.unread_keys import refuse_other_functions
 
 
 class UnknownArchitectureError(Refusal):
@@ -42,9 +44,17 @@ def architecture_for(config: Config) -> type[Architecture]:
 
 def network_for(model: Model) -> Network:
     settings = Settings(model)
+    if is_rotated(model.metadata):
+        raise BlockscaleError(
+            f"{settings.source} has {ROTATION_PREFIX}* keys: its matrices need their inputs rotated, so "
+            "blockscale cannot run or calibrate it; "
+            "run it with a recent llama.cpp, or start from the original model"
+        )
     for architecture in known_architectures():
         if architecture.name == settings.architecture:
-            return architecture.network(settings, Parameters(model))
+            network = architecture.network(settings, Parameters(model))
+            refuse_other_functions(network)
+            return network
     known = ", ".join(architecture.name for architecture in known_architectures())
     raise UnknownArchitectureError(
         f"{settings.source}: cannot run the architecture {settings.architecture!r} (known: {known})",

@@ -1,9 +1,10 @@
 """What the names and metadata of any GGUF model say about its blocks, whatever its architecture."""
 
+import copy
 import re
 
 from blockscale.errors import BlockscaleError
-from blockscale.files.model import Model, ValueType
+from blockscale.files.model import LazyTensor, Model, ValueType
 
 BLOCK_PREFIX = re.compile(r"blk\.([0-9]{1,9})\.")
 _MOST_LAYERS = 2**16
@@ -16,6 +17,12 @@ def block_of(name: str) -> int | None:
 
 def scale_name(weight: str, kind: str = "scale") -> str:
     return weight.removesuffix("weight") + kind
+
+
+def renamed(tensor: LazyTensor, name: str) -> LazyTensor:
+    twin = copy.copy(tensor)
+    twin.name = name
+    return twin
 
 
 def architecture_of(model: Model) -> str:

@@ -12,6 +12,7 @@ class Parameters:
     def __init__(self, model: Model) -> None:
         self.tensors = {tensor.name: tensor for tensor in model.tensors}
         self.source = model.files[0] if model.files else model.name
+        self.found: set[str] = set()  # the names that `find` has given out
 
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
@@ -28,6 +29,7 @@ class Parameters:
                 f"{self.source}: {name} has shape {list(tensor.shape)}, but the model's settings call for "
                 f"{list(shape)}; convert the original model again"
             )
+        self.found.add(name)
         return Parameter(name, shape)
 
     def optional(self, name: str, *shape: int) -> Parameter | None:

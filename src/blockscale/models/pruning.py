@@ -1,12 +1,12 @@
 """Leave whole blocks out of a GGUF model."""
 
-import copy
 from collections.abc import Collection
 from dataclasses import replace
 
 from blockscale.errors import BlockscaleError
+from blockscale.files.gguf.tensor_lists import with_renamed_tensors
 from blockscale.files.model import Metadata, Model, Value, ValueType
-from blockscale.models.blocks import BLOCK_PREFIX, architecture_of, block_of, layer_count, mtp_layers
+from blockscale.models.blocks import BLOCK_PREFIX, architecture_of, block_of, layer_count, mtp_layers, renamed
 
 MTP_MODES = ("keep", "drop", "only")
 # Keys that may hold one value for each block.
@@ -16,6 +16,8 @@ _PER_BLOCK_KEYS = (
     "attention.head_count",
     "attention.head_count_kv",
     "attention.sliding_window_pattern",
+    "attention.recurrent_layers",
+    "attention.rope_pattern",
     "swiglu_clamp_exp",
     "swiglu_clamp_shexp",
 )
@@ -42,11 +44,7 @@ def prune(model: Model, pruned: Collection[int]) -> Model:
         )
     if len(pruned) == count:
         raise BlockscaleError(f"cannot prune every layer of {model.files[0]}; keep at least one")
-    tensors = []
-    for tensor in model.tensors:
-        if name := renumbered(tensor.name, pruned):
-            tensors.append(copy.copy(tensor))
-            tensors[-1].name = name
+    tensors = [renamed(tensor, name) for tensor in model.tensors if (name := renumbered(tensor.name, pruned))]
     notes = [*model.notes, *_period_notes(model, pruned)]
     return replace(model, metadata=_pruned_metadata(model, pruned), tensors=tensors, notes=notes)
 
@@ -68,7 +66,8 @@ def _period_notes(model: Model, pruned: Collection[int]) -> list[str]:
 
 
 def _pruned_metadata(model: Model, pruned: Collection[int]) -> Metadata:
-    metadata, prefix, count = dict(model.metadata), architecture_of(model), layer_count(model)
+    prefix, count = architecture_of(model), layer_count(model)
+    metadata = with_renamed_tensors(model.metadata, lambda name: filter(None, [renumbered(name, pruned)]))
     metadata[f"{prefix}.block_count"] = Value(ValueType.UINT32, count - len(pruned))
     for key in (f"{prefix}.{name}" for name in _PER_BLOCK_KEYS):
         entry = metadata.get(key)

@@ -5,21 +5,35 @@ from pathlib import Path
 from blockscale.files.gguf.reader import read_gguf
 from blockscale.files.hub import resolve_source
 from blockscale.files.model import Model, Value, ValueType
+from blockscale.models.merged import unmerged
+from blockscale.models.other_writers import translated
 from blockscale.models.pruning import select_mtp
 
 
 def open_model(
-    source: str | Path, revision: str | None = None, mtp: str = "keep", tokenizer_pre: str | None = None
+    source: str | Path,
+    revision: str | None = None,
+    mtp: str = "keep",
+    tokenizer_pre: str | None = None,
+    *,
+    to_run: bool = True,
 ) -> Model:
-    """`mtp` keeps the multi-token prediction head, drops it, or gives only the head, as a draft model."""
+    """`mtp` keeps the multi-token prediction head, drops it, or gives only the head, as a draft model.
+
+    A GGUF that is only to be copied or rounded, and not `to_run`, may hold any keys and tensors.
+    """
     path = resolve_source(source, revision, check_config=_check_config)
     if path.is_dir():
         from blockscale.models.conversion import convert_checkpoint
 
         return convert_checkpoint(path, mtp=mtp, tokenizer_pre=tokenizer_pre)
-    model = select_mtp(read_gguf(path), mtp)
+    model = select_mtp(unmerged(translated(read_gguf(path))), mtp)
     if tokenizer_pre is not None:
         model.metadata["tokenizer.ggml.pre"] = Value(ValueType.STRING, tokenizer_pre)
+    if to_run:
+        from blockscale.models.accounting import accounted_for  # it brings the architectures
+
+        return accounted_for(model)
     return model
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from blockscale.files.model import LazyTensor
-from blockscale.formats import FORMATS, Format
+from blockscale.formats import FORK_FORMATS, FORMATS, Format
 from blockscale.formats.foreign import decode_foreign
 from blockscale.progress import Observer
 
@@ -72,7 +72,7 @@ def check_tensors(tensors: Sequence[LazyTensor], observer: Observer) -> list[Fau
 
 def invalid_rows(data: np.ndarray, fmt: Format) -> np.ndarray:
     """Their indices."""
-    if fmt.name in FORMATS:
+    if fmt.name in FORMATS or fmt in FORK_FORMATS:
         invalid = fmt.invalid_blocks(data)
     elif fmt.name in _INTEGER_TYPES:
         invalid = np.zeros(len(data), bool)

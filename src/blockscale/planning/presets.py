@@ -10,6 +10,7 @@ from blockscale.formats import (
     BF16,
     F16,
     F32,
+    FORK_FORMATS,
     MXFP4,
     NVFP4,
     Q4_0,
@@ -81,6 +82,10 @@ class Preset:
     pure: bool = False  # implies --pure
     needs_pure: bool = False  # its mix is llama.cpp's business; only the base type is ours
     search: bool = True  # may use our scale search for MXFP4 and NVFP4
+
+    @property
+    def is_stock(self) -> bool:
+        return self.base is not None and self.base not in FORK_FORMATS
 
 
 def _rules(**by_roles: TypeRule | Format) -> dict[Role, TypeRule]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
+from itertools import takewhile
 from pathlib import Path
 
 from blockscale.errors import BlockscaleError, reading
@@ -71,25 +72,37 @@ def parse_overrides(items: str | Iterable[str] | Mapping[str, str]) -> tuple[Ove
     return tuple(map(parse_override, [items] if isinstance(items, str) else items))
 
 
-@dataclass
-class _RefusingStrayBytes(Observer):
-    path: str | Path
-
-    def warned(self, message: str) -> None:
-        raise BlockscaleError(f"{self.path} is not text; a tensor type file lists REGEX=TYPE items")
+def exact_override(name: str, fmt: Format) -> str:
+    """An item for one tensor, in printable ASCII whatever its name holds."""
+    escaped = (re.escape(char) if "!" <= char <= "~" else f"\\U{ord(char):08x}" for char in name)
+    return f"^{''.join(escaped)}$={fmt.name}"
 
 
 def read_overrides(path: str | Path) -> tuple[Override, ...]:
-    """A `--tensor-type-file`: REGEX=TYPE items between white space."""
+    """A `--tensor-type-file`: REGEX=TYPE items between white space, where a # starts a comment."""
     with reading(f"the tensor type file {path}"), Path(path).open("rb") as file:  # it may be a pipe
         data = file.read(_LARGEST_OVERRIDE_FILE + 1)
     if len(data) > _LARGEST_OVERRIDE_FILE:
         raise BlockscaleError(f"{path}: it is over 16 MiB, too large for a list of REGEX=TYPE items")
-    text = "".join(decoded_blocks(Path(path), io.BytesIO(data), _RefusingStrayBytes(path)))
-    try:
-        return parse_overrides(text.split())
-    except BlockscaleError as error:
-        raise BlockscaleError(f"{path}: {error}") from None
+    text = "".join(decoded_blocks(Path(path), io.BytesIO(data), Observer()))
+    overrides: list[Override] = []
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            overrides += map(parse_override, _items_of(line))
+        except BlockscaleError as error:
+            raise BlockscaleError(f"{path}, line {number}: {error}") from None
+    return tuple(overrides)
+
+
+def _items_of(line: str) -> list[str]:
+    """A space after a backslash belongs to its item, and one beside the = is passed over."""
+    items: list[list[str]] = []
+    for word in takewhile(lambda word: not word.startswith("#"), re.findall(r"(?:\\.|\S)+", line)):
+        if items and (word.startswith("=") or items[-1][-1].endswith("=")):
+            items[-1].append(word)
+        else:
+            items.append([word])
+    return ["".join(words) for words in items]
 
 
 def parse_size(size: str | int) -> int:

@@ -4,7 +4,7 @@ import re
 from enum import StrEnum
 
 from blockscale.files.model import LazyTensor
-from blockscale.formats import MXFP4, FloatFormat
+from blockscale.formats import F8_E4M3, MXFP4, FloatFormat
 from blockscale.models.blocks import block_of
 
 
@@ -31,7 +31,7 @@ TABLES = (Role.EMBEDDING, *HEADS)
 _ROLE_PATTERNS = {
     Role.OUTPUT: re.compile(r"^output\.weight$|nextn\.shared_head_head"),
     Role.EMBEDDING: re.compile(r"^(per_layer_)?token_embd\.weight$|nextn\.embed_tokens"),
-    Role.V: re.compile(r"attn_(qkv|kv_b|v)\.weight"),
+    Role.V: re.compile(r"attn_(qkv|qkv_gate|kv_b|v)\.weight"),
     Role.K: re.compile(r"attn_k\.weight"),
     Role.Q: re.compile(r"attn_q\.weight"),
     Role.ATTENTION_OUTPUT: re.compile(r"attn_output\.weight"),
@@ -49,9 +49,23 @@ _NEVER_QUANTIZED = re.compile(
     | \.position_embd | ^position_embd\.weight$ | ^token_types\.weight$
     | sam\.(pos_embd|neck\.|net_) | \.rel_pos | \.patch_(embd|merger)
     | time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\.weight
+    | engram_gate\.weight | indexer\.[kq]_proj\.weight | conv2d_spatial\.weight | conv_dw
+    | ^a\.conv1d\. | ^a\.gen\.wav\.quant\. | a\.rvq\.codebook | mm\.a\.code_embd
     """,
     re.VERBOSE,
 )
+_INDEXER = r"indexer\.(attn_q_b|attn_k|proj)"
+_NEVER_QUANTIZED_IN = {
+    "glm5-next": rf"hc_|{_INDEXER}|indexer_compressor_(gate|ape)"
+    r"|(ssm_([fg]_[ab]|beta)|attn_(kv_a_mqa|[kv]_b))\.weight",
+    **dict.fromkeys(("inkling2", "inkling2_loop"), r"(_conv|_clip|_res_query|attn_rel_bias)\.weight|\.loop_"),
+    "kimi-k31": _INDEXER,
+    "limite": r"attn_(ve_)?gate\.weight|mudd_",
+    "metis16": r"^depth_mem_|^cont_|stream_embd|attn_pass_lora|ffn_exp_embd|hc_",
+    "vllm-decision2": r"^decision\.",
+    "xing4_0": "hc_",
+    "zaya1": "ffn_router_|cca_conv_grp",
+}
 
 
 def role_of(name: str) -> Role:
@@ -72,11 +86,13 @@ def stored_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def is_eligible(tensor: LazyTensor, architecture: str) -> bool:
-    holds_weights = isinstance(tensor.format, FloatFormat) or tensor.format.block_size > 1
+    fmt, own_exceptions = tensor.format, _NEVER_QUANTIZED_IN.get(architecture)
+    holds_weights = isinstance(fmt, FloatFormat) or fmt.block_size > 1 or fmt == F8_E4M3
     return (
         holds_weights
         and len(stored_shape(tensor.shape)) >= 2
         and tensor.name.endswith("weight")
         and not _NEVER_QUANTIZED.search(tensor.name)
-        and not (architecture == "deepseek4" and tensor.format == MXFP4)  # trained in that type
+        and not (own_exceptions and re.search(own_exceptions, tensor.name))
+        and not (architecture == "deepseek4" and fmt == MXFP4)  # trained in that type
     )

@@ -106,7 +106,8 @@ def test_the_cause_is_named(tmp_path, message, bounded_memory):
 
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize(
-    ("type_id", "bytes_per_32"), [(47, 20), (47, 9), (48, 18), (105, 14), (106, 18), (107, 30), (108, 10)]
+    ("type_id", "bytes_per_32"),
+    [(47, 20), (47, 9), (48, 18), (105, 14), (106, 18), (107, 30), (108, 10), (42, 7), (110, 22), (111, 30)],
 )
 def test_another_forks_type_is_never_guessed(tmp_path, type_id, bytes_per_32, last):
     foreign = ("blk.0.w", [256, 4], type_id, bytes(32 * bytes_per_32))

@@ -18,6 +18,7 @@ from blockscale.planning.plan import Decider, OutputPlan, PlannedTensor
 # The forks' GPU kernels are tuned for these, so they win where the costs are about equal.
 _PREFERRED, _PREFERENCE = (Q4_0_ROCMFP4, Q4_0_ROCMFP4_FAST), 0.97
 _CURVE_POINTS = 60
+_LEAST_MEANT_AS_BYTES = 10_000
 
 
 class Sizing:
@@ -40,8 +41,17 @@ class Sizing:
             )
             raise BlockscaleError(
                 f"the target cannot be met: with these types and overrides, the smallest file has {least}; "
-                "raise the target, or allow smaller --types"
+                + self._way_to_meet()
             )
+
+    def _way_to_meet(self) -> str:
+        size, preset = self._options.target_size, self._planner.recipe.preset
+        if size and size < _LEAST_MEANT_AS_BYTES:
+            return f"--target-size {size} counts bytes, so add a unit, as in {size}MB or {size}GB"
+        smaller = (
+            "choose a ROCm preset, which has smaller types" if preset.is_stock else "allow smaller --types"
+        )
+        return f"raise the target, or {smaller}"
 
     def job(self, costs: Costs) -> Job:
         """Only a real plan knows its padding and tensor scales, so the room is corrected until it fits."""

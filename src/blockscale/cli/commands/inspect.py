@@ -31,6 +31,8 @@ def command(file: Path, check: bool, as_json: bool) -> None:
     model = read_gguf(file)
     if not as_json:
         _show(model)
+    for note in model.notes:
+        say(f"note: {note}", err=True)
     faults = None
     if check:
         from blockscale.cli.progress import shown_progress

@@ -19,7 +19,7 @@ Without one, the result is ggml-model-TYPE.gguf beside INPUT. Flags come first.
   --output-tensor-type T       set the type of the head
   --token-embedding-type T     set the type of the embedding
   --tensor-type REGEX=T        set the type of matching tensors (repeatable; the first match wins)
-  --tensor-type-file FILE      more such items, separated by white space
+  --tensor-type-file FILE      more such items, separated by white space; # starts a comment
   --leave-output-tensor        copy output.weight as it is
   --allow-requantize           accept an input that is already quantized
   --prune-layers N,N,...       leave these blocks out, and renumber the rest
@@ -55,6 +55,10 @@ def command(words: list[str]) -> None:
     with shown_progress() as observer:
         result = llama_quantize(request, observer)
     show_result(result, observer.warnings_shown)
+    # Scripts read these two lines, so they are the original's to the letter.
+    for which, size in (("model", result.source_bytes), ("quant", sum(t.size for t in result.tensors))):
+        figures = f"{size / 2**20:8.2f} MiB ({8 * size / result.weights:.2f} BPW)"
+        say(f"llama_model_quantize_impl: {which} size  = {figures}", err=True)
 
 
 def _exit_with_usage(complaint: str | None = None) -> NoReturn:

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from blockscale.cli.options import force_option, json_option, revision_option, threads_option
+from blockscale.cli.repeats import WarnsOfRepeats
 
 
 def _list_presets(context: click.Context, _parameter: click.Parameter, wanted: bool) -> None:
@@ -24,7 +25,7 @@ def _presets_starting(_context: click.Context, _parameter: click.Parameter, star
     return [name.lower() for name in names] if start.islower() else names
 
 
-@click.command("quantize")
+@click.command("quantize", cls=WarnsOfRepeats)
 @click.argument("source")
 @click.option(
     "-o", "--output", metavar="PATH", help="A file or a folder.  [default: NAME-PRESET(.gguf) here]"
@@ -68,7 +69,7 @@ def _presets_starting(_context: click.Context, _parameter: click.Parameter, star
 @click.option("--allow-requantize", is_flag=True, help="Accept a GGUF that is already quantized.")
 @click.option(
     "--ids",
-    type=click.Choice(["rocmfpx", "turboquant"]),
+    type=click.Choice(["rocmfpx", "turboquant", "rocmfpx111"]),
     default="rocmfpx",
     show_default=True,
     help="Whose tensor type ids to write.",

@@ -1,11 +1,18 @@
-"""The two numberings of the ROCm types. In memory everything has the ROCmFPX forks' numbers."""
+"""The numberings of the ROCm types. In memory everything has the ROCmFPX forks' numbers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.model import Metadata
-from blockscale.formats import Q4_0_ROCMFP4, Q4_0_ROCMFP4_FAST, ROCM_FORMATS, Format, format_with_id
+from blockscale.formats import (
+    FORK_FORMATS,
+    Q2_0_ROCMFPX,
+    Q4_0_ROCMFP4,
+    Q4_0_ROCMFP4_FAST,
+    Format,
+    format_with_id,
+)
 
 FILE_TYPE_KEY = "general.file_type"
 
@@ -18,7 +25,7 @@ class Dialect:
     file_types: dict[int, tuple[int, ...]]
 
     def tensor_id(self, fmt: Format, tensor_name: str) -> int:
-        if fmt in ROCM_FORMATS and fmt not in self.tensor_ids:
+        if fmt in FORK_FORMATS and fmt not in self.tensor_ids:
             raise BlockscaleError(
                 f"the {self.name} ids have no number for {fmt.label}, the type of {tensor_name}; "
                 f"use the {ROCMFPX.name} ids"
@@ -33,21 +40,23 @@ class Dialect:
         return self.file_types.get(file_type, (file_type,))[0]
 
 
-ROCMFPX = Dialect("rocmfpx", {fmt: fmt.ggml_id for fmt in ROCM_FORMATS}, {})
+ROCMFPX = Dialect("rocmfpx", {fmt: fmt.ggml_id for fmt in FORK_FORMATS}, {})
+ROCMFPX111 = Dialect("rocmfpx111", ROCMFPX.tensor_ids | {Q2_0_ROCMFPX: 111}, {})
 TURBOQUANT = Dialect(
     "turboquant", {Q4_0_ROCMFP4: 47, Q4_0_ROCMFP4_FAST: 48}, {41: (100, 101, 102), 42: (103, 104, 105, 106)}
 )
-DIALECTS = {dialect.name: dialect for dialect in (ROCMFPX, TURBOQUANT)}
+DIALECTS = {dialect.name: dialect for dialect in (ROCMFPX, TURBOQUANT, ROCMFPX111)}
 
 # What other forks mean by these tensor ids. Where we have a meaning too, the size must prove it.
 CONTESTED_IDS = {
-    42: "Q2_0 in newer llama.cpp, and a KV-cache type in TurboQuant forks",
+    42: "a 2-bit type with other blocks, or a KV-cache type, in some forks",
+    43: "another type in some forks",
     47: "TQ4_1S or Q2_0 in some TurboQuant forks",
     48: "free for any fork to assign",
     105: "a KV-cache type in the ROCmFPX forks",
     106: "a KV-cache type in the ROCmFPX forks",
     107: "a 7-bit type in some ROCmFPX forks",
-    108: "a 2-bit type in some ROCmFPX forks",
+    **dict.fromkeys(range(108, 112), "another type in some ROCmFPX forks"),
 }
 
 
@@ -64,6 +73,11 @@ def identify(tensor_id: int) -> tuple[Format | None, Dialect | None]:
             if number == tensor_id:
                 return fmt, dialect
     return format_with_id(tensor_id), None
+
+
+def dialect_with(tensor_ids: Collection[int]) -> Dialect | None:
+    """The first that has all these ids."""
+    return next((d for d in DIALECTS.values() if set(tensor_ids) <= set(d.tensor_ids.values())), None)
 
 
 def relabelled(metadata: Metadata, renumber: Callable[[int], int]) -> Metadata:

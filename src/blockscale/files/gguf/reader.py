@@ -8,11 +8,11 @@ import numpy as np
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.gguf.cursor import changed_meanwhile, open_input
-from blockscale.files.gguf.dialects import Dialect, identify, relabelled
+from blockscale.files.gguf.dialects import Dialect, dialect_with, identify, relabelled
 from blockscale.files.gguf.header import Header, StoredTensor
 from blockscale.files.gguf.shards import read_shards, without_split_keys
 from blockscale.files.model import LazyTensor, Model
-from blockscale.formats import BF16
+from blockscale.formats import BF16, Q2_0_ROCMFPX
 
 
 class GgufTensor(LazyTensor):
@@ -76,6 +76,7 @@ def read_gguf(path: Path) -> GgufModel:
             for stored in header.tensors
         ],
         files=[header.path for header in headers],
+        notes=_layout_notes(headers),
         headers=headers,
         dialect=dialect,
     )
@@ -83,15 +84,27 @@ def read_gguf(path: Path) -> GgufModel:
 
 def _detect_dialect(headers: list[Header]) -> Dialect | None:
     """The tensor ids decide. general.file_type is only a label, and forks disagree about it."""
-    found, found_id = None, None
-    for header in headers:
-        for type_id in header.formats:
-            _, dialect = identify(type_id)
-            if dialect and found and dialect is not found:
-                raise BlockscaleError(
-                    f"{header.path} mixes the type ids {found_id} ({found.name}) and {type_id} "
-                    f"({dialect.name}), so one of them means something else; start from the original model"
-                )
-            if dialect:
-                found, found_id = dialect, type_id
-    return found
+    found = {
+        type_id: dialect
+        for header in headers
+        for type_id in header.formats
+        if (dialect := identify(type_id)[1])
+    }
+    if not found:
+        return None
+    if common := dialect_with(found):
+        return common
+    ids = " and ".join(f"{type_id} ({dialect.name})" for type_id, dialect in sorted(found.items()))
+    raise BlockscaleError(
+        f"{headers[0].path} mixes the type ids {ids}, so one of them means something else; "
+        "start from the original model"
+    )
+
+
+def _layout_notes(headers: list[Header]) -> list[str]:
+    if not any(Q2_0_ROCMFPX.ggml_id in header.formats for header in headers):
+        return []
+    return [
+        f"the type id {Q2_0_ROCMFPX.ggml_id} is read as {Q2_0_ROCMFPX.label}, with the levels -4, -1, 1 "
+        "and 4; an older affine layout has the same id and size, and a file in that layout is misread"
+    ]

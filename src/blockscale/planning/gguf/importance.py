@@ -11,6 +11,7 @@ from blockscale.files.imatrix import Imatrix, read_imatrix
 from blockscale.files.model import Metadata, Model
 from blockscale.formats import BlockFormat
 from blockscale.models.blocks import block_of
+from blockscale.models.merged import part_names
 from blockscale.planning.gguf.metadata import short_text, u32
 from blockscale.planning.plan import PlannedTensor
 from blockscale.planning.roles import TABLES, Role, role_of
@@ -51,6 +52,22 @@ def for_blocks_of(importance: Importance, model: Model) -> Importance:
     blocks = {None, *(block_of(tensor.name) for tensor in model.tensors)}
     entries = {name: values for name, values in importance.entries.items() if block_of(name) in blocks}
     return replace(importance, entries=entries)
+
+
+def in_names_of(importance: Importance, model: Model) -> Importance:
+    """The parts of a merged matrix read the same input, so an entry for either form serves the other."""
+    names, entries = {tensor.name for tensor in model.tensors}, dict(importance.entries)
+    set_aside = set(importance.set_aside)
+    for name in sorted((entries.keys() | set_aside) - names):
+        if parts := [part for part in part_names(name) if part in names]:
+            if name in entries:
+                entries = dict.fromkeys(parts, entries.pop(name)) | entries
+            else:
+                set_aside.update(parts)
+    for name in sorted(names - entries.keys() - set_aside):
+        if found := [entries.pop(part) for part in part_names(name) if part in entries and part not in names]:
+            entries[name] = found[0]
+    return replace(importance, entries=entries, set_aside=frozenset(set_aside))
 
 
 def _labels(path: str, imatrix: Imatrix, entry_count: int) -> Metadata:

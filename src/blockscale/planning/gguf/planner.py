@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from blockscale.files.gguf.reader import GgufTensor
-from blockscale.files.model import LazyTensor, Model, Value
-from blockscale.formats import NVFP4, Q2_0_ROCMFPX
-from blockscale.planning.gguf.importance import Importance, Matched, match_importance
-from blockscale.planning.gguf.metadata import labels, with_edits
+from blockscale.files.model import Model, Value
+from blockscale.formats import NVFP4
+from blockscale.planning.gguf.cautions import about_plain_rounding, about_runtimes, about_tables
+from blockscale.planning.gguf.importance import Importance, Matched, in_names_of, match_importance
+from blockscale.planning.gguf.metadata import for_weight_only_fp4, labels, with_edits
 from blockscale.planning.gguf.routing import Traits, idle_overrides, route
 from blockscale.planning.gguf.scale_tensors import plan_scales
 from blockscale.planning.gguf.shards import place
@@ -29,6 +29,7 @@ class GgufPlanner:
     # To the metadata, before and after the keys that describe the imatrix.
     first_edits: Sequence[tuple[str, Value]] = ()
     last_edits: Sequence[tuple[str, Value]] = ()
+    calibrated: bool = False
 
     def job(self) -> Job:
         model, recipe, importance = self.model, self.recipe, self.importance
@@ -36,25 +37,29 @@ class GgufPlanner:
         has_imatrix = bool(importance and importance.entries)
         routed = {t.name: t for t in route(ordered, self.traits, recipe, has_imatrix)}
         tensors = [
-            replace(routed[tensor.name], shard=_shard_of(tensor))
+            replace(routed[tensor.name], shard=getattr(tensor, "shard", 0))
             for tensor in (model.tensors if self.destination.keep_split else ordered)
         ]
         rescaled = plan_scales(tensors, model, add_scales=recipe.search or recipe.preset.base == NVFP4)
-        matched = match_importance(importance, tensors) if importance else Matched()
+        matched = match_importance(in_names_of(importance, model), tensors) if importance else Matched()
 
         edits = [
-            *labels(model.metadata, recipe.preset, tensors).items(),
+            *labels(model.metadata, recipe, tensors).items(),
             *self.first_edits,
             *(importance.labels.items() if importance else ()),
             *self.last_edits,
         ]
-        plan = place(rescaled.tensors, with_edits(model.metadata, edits), self.destination, len(model.files))
+        metadata = with_edits(model.metadata, edits)
+        if recipe.search or self.calibrated:  # otherwise the file is llama-quantize's, byte for byte
+            metadata = for_weight_only_fp4(metadata, (tensor for tensor in tensors if not tensor.copied))
+        plan = place(rescaled.tensors, metadata, self.destination, len(model.files))
         warnings = [*model.warnings, *idle_overrides(tensors, recipe), *matched.warnings, *plan.warnings]
-        if any(tensor.format == Q2_0_ROCMFPX for tensor in tensors):
-            warnings.append(
-                f"the id of {Q2_0_ROCMFPX.label}, {Q2_0_ROCMFPX.ggml_id}, means another type in some forks; "
-                "check that yours reads it as the 2-bit one"
-            )
+        warnings += (
+            *about_runtimes(model, tensors, recipe.preset, self.destination.ids),
+            *about_tables(tensors),
+        )
+        if not self.calibrated:
+            warnings += about_plain_rounding(tensors, recipe.preset)
         notes = *model.notes, *requantizing_notes(model.tensors), *rescaled.notes
         inputs = [*model.files, *([Path(importance.path)] if importance else []), *self.inputs]
         return Job(
@@ -73,7 +78,3 @@ def copying_job(model: Model, destination: Destination) -> Job:
     plan = place([PlannedTensor.copy_of(tensor) for tensor in model.tensors], model.metadata, destination)
     plan = replace(plan, notes=tuple(model.notes), warnings=(*model.warnings, *plan.warnings))
     return Job(plan, {t.name: t for t in model.tensors}, model.files)
-
-
-def _shard_of(tensor: LazyTensor) -> int:
-    return tensor.shard if isinstance(tensor, GgufTensor) else 0

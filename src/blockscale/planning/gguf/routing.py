@@ -1,6 +1,5 @@
 """Choose each tensor's type: overrides first, then the preset, then a fallback if its rows do not fit."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -27,7 +26,7 @@ from blockscale.formats import (
 from blockscale.models.blocks import architecture_of, block_of, hyperparameter, layer_count
 from blockscale.planning.plan import Decider, PlannedTensor
 from blockscale.planning.presets import LayerContext, Preset
-from blockscale.planning.recipe import Override, Recipe
+from blockscale.planning.recipe import Override, Recipe, exact_override
 from blockscale.planning.roles import FEED_FORWARD, HEADS, Role, is_eligible, role_of
 
 # For rows that split into blocks of 32 but not into the type's own. All else falls back to F16.
@@ -115,7 +114,7 @@ def idle_overrides(planned: list[PlannedTensor], recipe: Recipe) -> list[str]:
 def mix_as_overrides(tensors: Sequence[PlannedTensor]) -> str:
     """The lines of a --tensor-type-file."""
     chosen = (t for t in tensors if t.decider != Decider.NEVER_QUANTIZED and len(t.shape) > 1)
-    return "".join(f"^{re.escape(tensor.name)}$={tensor.format.name}\n" for tensor in chosen)
+    return "".join(f"{exact_override(tensor.name, tensor.format)}\n" for tensor in chosen)
 
 
 def _asked_for(tensor: PlannedTensor, role: Role, recipe: Recipe) -> tuple[Format, Decider | Override] | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from blockscale.files.model import LazyTensor, Model
-from blockscale.formats import F32, NVFP4
+from blockscale.formats import F8_E4M3, F32, NVFP4
 from blockscale.kernels.codec import as_float32
 from blockscale.models.blocks import architecture_of, block_of, mtp_layers, scale_name
 from blockscale.planning.plan import PlannedTensor
@@ -56,7 +56,7 @@ def plan_scales(planned: list[PlannedTensor], model: Model, add_scales: bool) ->
     """Give new NVFP4 tensors a scale where it will be applied, and fold in those that no longer fit.
 
     An NVFP4 source decodes to values of up to 2688, more than the ROCm types hold, so its scale is
-    folded in when its type changes. Any other scale is copied, and stays right.
+    folded in when its type changes, and so is an F8_E4M3 one's. Any other is copied, and stays right.
     """
     sources = {tensor.name: tensor for tensor in model.tensors}
     scalable = _scalable(model) if add_scales else set()
@@ -69,7 +69,7 @@ def plan_scales(planned: list[PlannedTensor], model: Model, add_scales: bool) ->
             scaled.add(tensor.name)
         elif tensor.format == NVFP4 and add_scales:
             unscaled.append(tensor.name)
-        if old is not None and replaceable and (tensor.name in scaled or tensor.source == NVFP4):
+        if old is not None and replaceable and (tensor.name in scaled or tensor.source in (NVFP4, F8_E4M3)):
             sources[tensor.name] = _TimesItsScale(sources[tensor.name], old)
             both = name, scale_name(tensor.name, "input_scale")
             dropped |= {sources.pop(key).name for key in both if key in sources}

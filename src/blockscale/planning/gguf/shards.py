@@ -11,7 +11,7 @@ from blockscale.files.model import Metadata
 from blockscale.files.staging.output import OutputFile
 from blockscale.planning.job import Destination
 from blockscale.planning.plan import OutputPlan, PlannedTensor
-from blockscale.words import some_of
+from blockscale.words import format_size, some_of
 
 Group = Sequence[PlannedTensor]
 
@@ -37,7 +37,10 @@ def place(tensors: Group, metadata: Metadata, destination: Destination, source_s
         shards.append(OutputFile(path, layout.header, layout.size))
         placed += (replace(t, shard=index, offset=at) for t, at in zip(group, layout.offsets, strict=True))
     oversized = [shard.path.name for shard in shards if limit and shard.size > limit]
-    warning = f"one tensor, or the metadata, is alone over --split-max-size in {some_of(oversized)}"
+    warning = (
+        f"one tensor, or the metadata, is alone over --split-max-size ({format_size(limit or 0)}) "
+        f"in {some_of(oversized)}"
+    )
     return OutputPlan(tuple(placed), tuple(shards), warnings=(warning,) if oversized else ())
 
 

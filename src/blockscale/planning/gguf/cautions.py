@@ -1,0 +1,62 @@
+"""Warnings about files that are written as asked, but will disappoint or not load."""
+
+from collections.abc import Iterator, Sequence
+
+from blockscale.files.gguf.dialects import ROCMFPX111
+from blockscale.files.gguf.tensor_lists import ROTATION_PREFIX, is_rotated
+from blockscale.files.model import Model
+from blockscale.formats import FORK_FORMATS, Q2_0_ROCMFPX, Q6_0_ROCMFPX, Q8_0_ROCMFPX, BlockFormat
+from blockscale.planning.plan import Decider, PlannedTensor
+from blockscale.planning.presets import Preset
+from blockscale.words import some_of
+
+Tensors = Sequence[PlannedTensor]
+
+_LEAST_TABLE_BITS = 5
+
+
+def about_runtimes(model: Model, tensors: Tensors, preset: Preset, ids: str) -> Iterator[str]:
+    if ids != ROCMFPX111.name and any(tensor.format == Q2_0_ROCMFPX for tensor in tensors):
+        yield (
+            f"the id of {Q2_0_ROCMFPX.label}, {Q2_0_ROCMFPX.ggml_id}, means another type in some forks, and "
+            f"ROCmFPX/ROCmFPX refuses it; for that one, write the {ROCMFPX111.name} ids"
+        )
+    if preset.is_stock and (rocm := sorted({t.format.label for t in tensors if t.format in FORK_FORMATS})):
+        yield f"{preset.name} is a stock preset, but stock llama.cpp refuses a file with {some_of(rocm)}"
+    if is_rotated(model.metadata):
+        yield (
+            f"{model.files[0]} has {ROTATION_PREFIX}* keys, which are copied: its matrices need their inputs "
+            "rotated, and a runtime that ignores those keys, as charlie12345/ROCmFPX does, writes nonsense"
+        )
+
+
+def about_plain_rounding(tensors: Tensors, preset: Preset) -> Iterator[str]:
+    """What follows from keeping to the forks' encoders."""
+    encoded = [tensor for tensor in tensors if not tensor.copied]
+    if any(tensor.format == Q6_0_ROCMFPX for tensor in encoded):
+        yield (
+            f"{Q6_0_ROCMFPX.label} uses code 32, which charlie12345/ROCmFPX reads wrongly on the CPU "
+            "before its pull request 16, ruining the model; update that fork, or use "
+            "`blockscale quantize --calibrate`, which avoids the code"
+        )
+    clipped = sum(tensor.weights for tensor in encoded if tensor.format == Q8_0_ROCMFPX)
+    if clipped and (preset.base == Q8_0_ROCMFPX or 2 * clipped > sum(t.weights for t in tensors)):
+        yield (
+            f"{Q8_0_ROCMFPX.label} clips large weights, and can lose more than the 4-bit default; "
+            "Q8_0 is 3% larger and loses far less"
+        )
+
+
+def about_tables(tensors: Tensors) -> Iterator[str]:
+    """The presets protect a lookup table only as the embedding or the head."""
+    for tensor in tensors:
+        fmt, is_table = (
+            tensor.format,
+            tensor.name.endswith("_embd.weight") and tensor.name != "token_embd.weight",
+        )
+        is_coarse = isinstance(fmt, BlockFormat) and fmt.bits_per_weight < _LEAST_TABLE_BITS
+        if is_table and is_coarse and tensor.decider == Decider.PRESET and not tensor.copied:
+            yield (
+                f"the lookup table {tensor.name} gets only {fmt.bits_per_weight:g} bits per weight; "
+                f"to protect it, add --tensor-type {tensor.name.removesuffix('.weight')}=q8_0"
+            )
