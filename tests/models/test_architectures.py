@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+import re
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from eager_ops import EagerOps
 from llama_logits import llama_logits, llama_token_ids
 from peers import GOLDEN
 from safetensors.torch import load_file
@@ -18,12 +20,13 @@ from tiny_models import (
     edit_weights,
     reference_logits,
     save_tiny_model,
+    values_of,
 )
 from tiny_tokenizers import TEXT
 
 import blockscale
 from blockscale.files.hub import resolve_source
-from blockscale.models.architecture import known_architectures
+from blockscale.models.architecture import known_architectures, network_for
 from blockscale.models.conversion import convert_checkpoint
 
 
@@ -47,8 +50,10 @@ def test_every_architecture_has_a_tiny_model():
 def test_logits(name, tmp_path):
     model = save_tiny_model(name, tmp_path)
     assert_logits_agree(llama_logits(to_gguf(tmp_path, tmp_path), TOKENS), reference_logits(model), name)
-    notes = convert_checkpoint(tmp_path).notes
-    assert ["--mmproj" in note for note in notes] == ([True] if name.endswith("vision") else [])
+    converted = convert_checkpoint(tmp_path)
+    assert ["--mmproj" in note for note in converted.notes + converted.warnings] == (
+        [True] if name.endswith("vision") else []
+    )
 
 
 @pytest.mark.parametrize("name", ["mixtral", "qwen3moe", "qwen35moe-vision", "gemma3-vision"])
@@ -59,6 +64,27 @@ def test_logits_under_the_names_of_transformers_5(name, tmp_path):
         key.endswith("experts.gate_up_proj") or key.startswith("model.language_model") for key in stored
     )
     assert_logits_agree(llama_logits(to_gguf(tmp_path, tmp_path), TOKENS), reference_logits(model), name)
+
+
+@pytest.mark.parametrize(
+    ("changes", "as_transformers"),
+    [
+        ({"attention_factor": 1.4}, True),
+        ({"mscale": 1.0, "mscale_all_dim": 0.2}, True),
+        ({"attn_factor": 0.878}, True),
+        ({"beta_fast": 2.0}, False),
+    ],
+    ids=str,
+)
+def test_yarn_runs_as_in_llama_cpp_and_says_where_transformers_differs(changes, as_transformers, tmp_path):
+    save_tiny_model("qwen2-yarn", tmp_path)
+    edit_json(tmp_path / "config.json", rope_parameters=MODELS["qwen2-yarn"][1]["rope_parameters"] | changes)
+    theirs, model = llama_logits(to_gguf(tmp_path, tmp_path), TOKENS), convert_checkpoint(tmp_path)
+    tensors = {name: torch.tensor(values) for name, values in values_of(model).items()}
+    assert_logits_agree(EagerOps(tensors, TOKENS).run(network_for(model)).numpy(), theirs)
+    expected = reference_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    assert np.allclose(theirs, expected, atol=1e-3) == as_transformers
+    assert any("results differ" in note for note in model.notes) != as_transformers
 
 
 @pytest.mark.parametrize("name", ["qwen35", "qwen35moe"])
@@ -106,5 +132,9 @@ def test_smollm2_equals_the_reference_converter():
     set_when_writing = {"general.file_type": 32, "general.quantization_version": 2}
     epsilon = "llama.attention.layer_norm_rms_epsilon"
     ours[epsilon] = float(np.float32(ours[epsilon]))
-    assert ours | set_when_writing == golden["metadata"]
-    assert model.notes == []
+    assert ours["general.license"] == "apache-2.0"
+    from_the_card = re.compile(r"general\.(license|base_model|tags|languages)")  # the reference had no card
+    assert {k: v for k, v in ours.items() if not from_the_card.match(k)} | set_when_writing == golden[
+        "metadata"
+    ]
+    assert model.notes == model.warnings == []

@@ -28,15 +28,18 @@ def read_text(path: Path) -> str:
         raise _not_utf8(path, error) from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json_value(path: Path) -> Any:
     data = read_bytes(path)
     try:
-        content = json.loads(data)
+        return json.loads(data)
     except UnicodeDecodeError as error:
         raise _not_utf8(path, error) from error
     except (ValueError, RecursionError) as error:
         raise BlockscaleError(f"{path} is not valid JSON ({error}); mend it or download it again") from error
-    if not isinstance(content, dict):
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not isinstance(content := read_json_value(path), dict):
         raise BlockscaleError(f"{path} does not hold a JSON object; download it again")
     return content
 

@@ -2,23 +2,29 @@
 
 import os
 import re
+import time
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
+from typing import Any
 from urllib.parse import unquote
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.safetensors import checkpoint
-from blockscale.files.safetensors.checkpoint import CONFIG, INDEX
+from blockscale.files.safetensors.checkpoint import CARD, CONFIG, INDEX
 from blockscale.files.staging.destination import check_space
 
 _REPO = r"\w[\w.-]*/\w[\w.-]*"
-HUB_NAME = re.compile(rf"(?:hf://)?(?:(?P<repo>{_REPO})(?:/(?P<file>.+\.gguf))?|(?P<bare>\w[\w.-]*))/?", re.A)
+_TYPE = r":(?P<type>\w[\w.-]*)"
+HUB_NAME = re.compile(
+    rf"(?:hf://)?(?:(?P<repo>{_REPO})(?:/(?P<file>.+\.gguf)|{_TYPE})?|(?P<bare>\w[\w.-]*))/?", re.A
+)
 HUB_URL = re.compile(
     rf"(?:https://)?(?:huggingface|hf)\.co/(?P<repo>{_REPO})"
-    r"(?:/(?:tree|blob|resolve)/(?P<revision>[^/?]+)(?:/(?P<file>[^?]+\.gguf))?)?/?(?:\?.*)?",
+    rf"(?:{_TYPE}|/(?:tree|blob|resolve)/(?P<revision>[^/?]+)(?:/(?P<file>[^?]+\.gguf))?)?/?(?:\?.*)?",
     re.A,
 )
 FILE_SUFFIXES = (".gguf", ".safetensors", ".json", *checkpoint.PICKLE_SUFFIXES)
+_RETRY_PAUSES = 1, 2  # seconds
 
 
 def resolve_source(
@@ -26,7 +32,8 @@ def resolve_source(
 ) -> Path:
     """A local path wins over a hub id. A cached copy serves when the hub cannot be reached.
 
-    `check_config` gets a hub checkpoint's folder before the weights are downloaded, and may refuse it.
+    `check_config` gets a hub checkpoint's folder with its small files, if weights are still to be
+    downloaded, and may refuse it.
     """
     text = str(source)
     path = Path(os.path.expanduser(text))  # noqa: PTH111  (Path.expanduser raises on an unknown user)
@@ -36,15 +43,17 @@ def resolve_source(
         return _local_source(path)
     if url := HUB_URL.fullmatch(text):
         file = url["file"] and unquote(url["file"])
-        return _fetch(url["repo"], file, revision or unquote(url["revision"] or "main"), check_config)
+        return _fetch(
+            url["repo"], file, url["type"], revision or unquote(url["revision"] or "main"), check_config
+        )
     if name := HUB_NAME.fullmatch(text):
         repo = name["repo"] or name["bare"]
         is_local_file = repo.endswith(FILE_SUFFIXES) or (name["file"] and path.parent.is_dir())
         if not is_local_file:
-            return _fetch(repo, name["file"], revision or "main", check_config)
+            return _fetch(repo, name["file"], name["type"], revision or "main", check_config)
     raise BlockscaleError(
         f"{text}: no such file or folder; give a checkpoint folder, a GGUF file, "
-        "or a hub id (ORG/REPO or ORG/REPO/FILE.gguf)"
+        "or a hub id (ORG/REPO, ORG/REPO:TYPE or ORG/REPO/FILE.gguf)"
     )
 
 
@@ -56,17 +65,24 @@ def model_name(path: Path) -> str:
 def _local_source(path: Path) -> Path:
     if path.is_dir():
         return path
-    if path.suffix == ".safetensors":
+    if path.suffix == ".safetensors" or path.name == INDEX:
         checkpoint.require_member(path)
         return path.parent
-    return path.parent if path.name in (CONFIG, INDEX) else path
+    return path.parent if path.name == CONFIG else path
 
 
-def _fetch(repo: str, file: str | None, revision: str, check_config: Callable[[Path], object] | None) -> Path:
+def _fetch(
+    repo: str,
+    file: str | None,
+    type_name: str | None,
+    revision: str,
+    check_config: Callable[[Path], object] | None,
+) -> Path:
     from huggingface_hub import errors  # slow to import
 
     try:
-        snapshot = _Snapshot(repo, revision, anchor=file or CONFIG)
+        snapshot = _Snapshot(repo, revision)
+        file = snapshot.gguf_of_type(type_name) if type_name else file
         return snapshot.gguf(file) if file else snapshot.checkpoint(check_config)
     except errors.GatedRepoError as error:
         raise BlockscaleError(
@@ -81,87 +97,141 @@ def _fetch(repo: str, file: str | None, revision: str, check_config: Callable[[P
     except errors.RevisionNotFoundError as error:
         raise BlockscaleError(f"{repo} has no revision {revision}; give a branch, tag or commit") from error
     except (errors.HTTPError, OSError) as error:
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise BlockscaleError(
-            f"{repo} is not a local path, has no complete cached copy, and could not be downloaded "
-            f"from the Hugging Face hub ({cause}); check the name, the connection and the free disk space"
-        ) from error
+        raise _not_downloaded(repo, error) from error
+
+
+def _not_downloaded(repo: str, error: BaseException) -> BlockscaleError:
+    remedy = "check the name, the connection and the free disk space"
+    cause = str(error).strip().partition("\n")[0] or type(error).__name__
+    for answer in (error, error.__cause__):  # the client wraps some answers in "cannot find the files"
+        if status := _status_of(answer):
+            cause = " ".join(f"{status} {getattr(answer, 'server_message', None) or ''}".split())[:400]
+            remedy = "check what your token may read" if status in (401, 403) else "try again later"
+    return BlockscaleError(
+        f"{repo} is not a local path, has no complete cached copy, and could not be downloaded "
+        f"from the Hugging Face hub ({cause}); {remedy}"
+    )
+
+
+def _status_of(error: BaseException | None) -> int:
+    return getattr(getattr(error, "response", None), "status_code", 0)
+
+
+def _model_info(repo: str, revision: str) -> Any:
+    """The client retries downloads, but not this."""
+    from huggingface_hub import errors, model_info
+
+    for pause in (*_RETRY_PAUSES, None):
+        try:
+            return model_info(repo, revision=revision, timeout=30, files_metadata=True)
+        except errors.HfHubHTTPError as error:
+            if pause is None or _status_of(error) not in (429, 500, 502, 503, 504):
+                raise
+            time.sleep(pause)
 
 
 class _Snapshot:
-    """One revision of a repository, in the hub's cache."""
+    """One commit of a repository, in the hub's cache."""
 
-    def __init__(self, repo: str, revision: str, anchor: str) -> None:
-        from huggingface_hub import errors, model_info, try_to_load_from_cache
+    def __init__(self, repo: str, revision: str) -> None:
+        from huggingface_hub import constants, errors
 
-        self.repo = repo
-        self.revision = revision
+        self.repo, self.revision = repo, revision
+        self.cache = Path(constants.HF_HUB_CACHE).absolute()
+        self.storage = self.cache / f"models--{repo.replace('/', '--')}"
         self.outage: Exception | None = None
-        self.sizes: dict[str, int] = {}
+        self.listed: dict[str, Any] = {}
         try:
-            files = model_info(repo, revision=revision, timeout=30, files_metadata=True).siblings or ()
-            self.sizes = {file.rfilename: file.size or 0 for file in files}
-            self.names = list(self.sizes)
+            info = _model_info(repo, revision)
+            self.commit, self.listed = info.sha, {file.rfilename: file for file in info.siblings or ()}
+            self.names = list(self.listed)
         except errors.RevisionNotFoundError:
             raise
         except (errors.HTTPError, OSError) as error:
-            cached = try_to_load_from_cache(repo, anchor, revision=revision)
-            if not isinstance(cached, str):
+            self.commit, self.outage = self._cached_commit(), error
+            self.names = [path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*")]
+            if not self.names:
                 raise
-            folder = _root(cached, anchor)
-            self.names = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
-            self.outage = error
+
+    @property
+    def folder(self) -> Path:
+        return self.storage / "snapshots" / self.commit
+
+    def gguf_of_type(self, type_name: str) -> str:
+        """As in llama.cpp's -hf ORG/REPO:Q8_0."""
+        ending = re.compile(rf"(^|[-./]){re.escape(type_name)}(-\d{{5}}-of-\d{{5}})?\.gguf$", re.I)
+        found = [name for name in self._ggufs() if ending.search(name) and "mmproj" not in name.lower()]
+        if len(found) == 1:
+            return found[0]
+        raise (not found and self.outage) or BlockscaleError(
+            f"{self.repo} has {'several' if found else 'no'} GGUF files of the type {type_name}; "
+            f"name one as {self.repo}/FILE: {', '.join(found or self._ggufs()) or 'it has none'}"
+        )
 
     def gguf(self, file: str) -> Path:
         if file not in self.names:
-            choices = sorted({checkpoint.all_shards(n)[0] for n in self.names if n.endswith(".gguf")})
-            raise BlockscaleError(
-                f"{self.repo} has no {file}; its GGUF files: {', '.join(choices) or 'none'}"
+            raise self.outage or BlockscaleError(
+                f"{self.repo} has no {file}; its GGUF files: {', '.join(self._ggufs()) or 'none'}"
             )
         shards = checkpoint.all_shards(file)
-        return self._download(shards) / shards[0]
+        self._download(shards)
+        self._move_revision(file)
+        return self.folder / shards[0]
 
     def checkpoint(self, check_config: Callable[[Path], object] | None) -> Path:
-        if self.outage and not any(name.endswith(".safetensors") for name in self.names):
+        has_weights = any(name.endswith(".safetensors") for name in self.names)
+        if self.outage and not (has_weights and CONFIG in self.names):
             raise self.outage
         checkpoint.require_checkpoint(self.repo, self.names)
-        folder = self._download([CONFIG])
-        if check_config:
-            check_config(folder)
         self._download([name for name in self.names if _is_side_file(name)])
-        weight_map = checkpoint.read_index(folder, self.names)
-        return self._download(checkpoint.weight_files(self.repo, self.names, weight_map))
+        if index := checkpoint.index_name(self.folder, self.names):
+            self._download([index])
+        weights = checkpoint.weight_files(self.repo, self.folder, self.names)
+        if check_config and not all(map(self._is_cached, weights)):
+            check_config(self.folder)
+        self._download(weights)
+        self._move_revision(CONFIG)
+        return self.folder
 
-    def _download(self, names: list[str]) -> Path:
-        """Gives the snapshot's folder."""
-        from huggingface_hub import hf_hub_download
+    def _ggufs(self) -> list[str]:
+        return sorted({checkpoint.all_shards(name)[0] for name in self.names if name.endswith(".gguf")})
 
+    def _cached_commit(self) -> str:
+        reference = self.storage / "refs" / self.revision
+        return reference.read_text().strip() if reference.is_file() else self.revision
+
+    def _move_revision(self, name: str) -> None:
+        """Only a complete snapshot may become the one that the revision means offline."""
+        if not self.outage and self._cached_commit() != self.commit:
+            self._fetch_file(name, self.revision)
+
+    def _download(self, names: list[str]) -> None:
         if absent := [name for name in names if name not in self.names]:
             raise self.outage or BlockscaleError(f"{self.repo} is incomplete: it lacks {absent[0]}")
-        self._check_room(names)
+        if self.outage:
+            return
+        needed = sum(self.listed[name].size or 0 for name in names if not self._is_cached(name))
+        existing = next(folder for folder in (self.cache, *self.cache.parents) if folder.exists())
+        check_space(existing, needed, f"{self.repo} in {self.cache}", "point HF_HOME at another disk")
         for name in names:
-            path = hf_hub_download(
-                self.repo, name, revision=self.revision, local_files_only=bool(self.outage)
-            )
-            folder = _root(path, name)
-            self.revision = folder.name  # the commit, in case the branch moves meanwhile
-        return folder
+            self._fetch_file(name, self.commit)
 
-    def _check_room(self, names: list[str]) -> None:
-        from huggingface_hub import constants, try_to_load_from_cache
+    def _is_cached(self, name: str) -> bool:
+        """A file that a new commit leaves as it was is there already, under its hash."""
+        listed = self.listed.get(name)
+        blob = listed and (listed.lfs.sha256 if listed.lfs else listed.blob_id)
+        return (self.folder / name).exists() or bool(blob and (self.storage / "blobs" / blob).exists())
 
-        wanted = (
-            name for name in names if not try_to_load_from_cache(self.repo, name, revision=self.revision)
-        )
-        needed = sum(self.sizes.get(name, 0) for name in wanted)
-        cache = Path(constants.HF_HUB_CACHE).absolute()
-        existing = next(folder for folder in (cache, *cache.parents) if folder.exists())
-        check_space(existing, needed, f"{self.repo} in {cache}", "point HF_HOME at another disk")
+    def _fetch_file(self, name: str, revision: str) -> None:
+        from huggingface_hub import errors, hf_hub_download
 
-
-def _root(path: str, name: str) -> Path:
-    return Path(path).parents[name.count("/")]
+        try:
+            hf_hub_download(self.repo, name, revision=revision)
+        except (errors.HTTPError, OSError):
+            raise
+        except Exception as error:  # Xet's transfers fail with many kinds
+            raise _not_downloaded(self.repo, error) from error
 
 
 def _is_side_file(name: str) -> bool:
-    return any(PurePosixPath("/", name).match(f"/{pattern}") for pattern in checkpoint.SIDE_FILES)
+    return any(PurePosixPath("/", name).match(f"/{pattern}") for pattern in (*checkpoint.SIDE_FILES, CARD))

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +12,30 @@ from blockscale.errors import BlockscaleError
 from blockscale.files.hub import model_name
 from blockscale.files.lazy_array import LazyArray, Window
 from blockscale.files.model import LazyTensor, Metadata, Model, Value, ValueType
-from blockscale.files.safetensors.checkpoint import list_folder, open_checkpoint, require_checkpoint
-from blockscale.files.safetensors.quantized import dequantize, refuse_foreign_method
+from blockscale.files.safetensors.checkpoint import (
+    list_folder,
+    open_checkpoint,
+    read_index,
+    require_checkpoint,
+)
+from blockscale.files.safetensors.quantized import dequantize, refuse_foreign_method, refuse_foreign_tensors
 from blockscale.formats import F32, FLOAT_FORMATS
 from blockscale.models.architecture import architecture_for
-from blockscale.models.convert.base import Architecture
+from blockscale.models.convert.base import Architecture, Hyperparameters
 from blockscale.models.convert.config import Config
 from blockscale.models.convert.leftovers import account_for_leftovers
-from blockscale.models.convert.mapping import CheckpointWeights
+from blockscale.models.convert.mapping import CheckpointWeights, unwrapped
+from blockscale.models.convert.publisher import publisher_metadata
+from blockscale.models.convert.purpose import pooling_type, refuse_other_heads, reranker_warnings
+from blockscale.models.convert.unread_keys import refuse_unobeyed_keys, unread_key_warnings
 from blockscale.tokenizer.convert import convert_tokenizer
 
 # Matrices that llama.cpp wants in F32, as it does every vector.
 KEPT_IN_F32 = re.compile(r"(ffn_gate_inp|ffn_gate_inp_shexp|position_embd|ssm_conv1d)\.weight$")
-VALUE_TYPES = {int: ValueType.UINT32, float: ValueType.FLOAT32, str: ValueType.STRING}
+_NOT_FROM_MLX = (
+    "it was saved by MLX, which rearranges this model's weights; start from the original checkpoint"
+)
+VALUE_TYPES = {bool: ValueType.BOOL, int: ValueType.UINT32, float: ValueType.FLOAT32, str: ValueType.STRING}
 
 
 class ConvertedTensor(LazyTensor):
@@ -42,47 +53,94 @@ class ConvertedTensor(LazyTensor):
         return self.array.read(start, stop).astype(self.dtype, copy=False)
 
 
-def check_config(folder: Path) -> None:
-    """Refuse what config.json alone rules out, which saves downloading the weights."""
+def check_checkpoint(folder: Path) -> Architecture:
+    """Refuse what the config and the index rule out, for any output."""
     config = Config.read(folder)
+    if "quantization" in config:
+        raise BlockscaleError(f"{folder} is quantized by MLX; start from the original BF16 checkpoint")
     refuse_foreign_method(str(folder), config.section("quantization_config").values)
-    architecture_for(config)(config).hyperparameters()
+    refuse_foreign_tensors(str(folder), read_index(folder, list_folder(folder)))
+    refuse_unobeyed_keys(config)
+    return architecture_for(config)(config)
+
+
+def check_small_files(folder: Path, tokenizer_pre: str | None = None) -> None:
+    """Refuse all that can be seen without the weights, which saves downloading them."""
+    architecture = check_checkpoint(folder)
+    _hyperparameters(architecture, pooling_type(folder))
+    _convert_tokenizer(Config.read(folder), architecture, tokenizer_pre)
+
+
+check_config = check_small_files
 
 
 class CheckpointSource:
     """A folder, checked and opened, with any quantized weights seen as floats."""
 
-    def __init__(self, folder: Path, check: Callable[[Path], object] = check_config) -> None:
+    def __init__(self, folder: Path, check: Callable[[Path], object] = check_checkpoint) -> None:
         require_checkpoint(str(folder), list_folder(folder))
         check(folder)
         self.folder, self.config = folder, Config.read(folder)
         checkpoint, declared = open_checkpoint(folder), self.config.section("quantization_config").values
-        self.files, self.notes = checkpoint.files, checkpoint.notes
+        self.files, self.notes, self.warnings = checkpoint.files, checkpoint.notes, checkpoint.warnings
+        self._remedy = _NOT_FROM_MLX if checkpoint.is_from_mlx else ""
+        if checkpoint.is_from_mlx and not architecture_for(self.config).reads_mlx:
+            raise BlockscaleError(f"{folder}: {_NOT_FROM_MLX}")
         self.arrays, self._scale_notes = dequantize(str(folder), checkpoint.arrays, declared)
+
+    def weights_for(self, architecture: Architecture) -> CheckpointWeights:
+        """Tied weights may be stored under either name."""
+        weights = CheckpointWeights(str(self.folder), self.arrays, self._remedy)
+        outer = {rule.name: rule.source for rule in architecture.outer_rules()}
+        embedding, head = outer["token_embd.weight"], outer["output.weight"]
+        if architecture.is_tied:
+            weights.stand_in(embedding, head)
+        elif embedding in weights and head not in weights:
+            raise BlockscaleError(
+                f"{self.folder}: the tensor {head} is missing, and config.json does not tie it to the "
+                "embedding; set tie_word_embeddings if the model was trained so, or download it again"
+            )
+        return weights
 
     def convert(
         self, *, name: str | None = None, mtp: str = "keep", tokenizer_pre: str | None = None
     ) -> Model:
-        source, config = str(self.folder), self.config
-        weights, kind = CheckpointWeights(source, self.arrays), architecture_for(config)
-        mtp_layers, mtp_notes = _count_mtp_layers(config, weights, mtp) if kind.supports_mtp else (0, [])
+        source, config, pooling = str(self.folder), self.config, pooling_type(self.folder)
+        kind = architecture_for(config)
+        refuse_other_heads(config, self.arrays)
+        mtp_layers, mtp_notes = _count_mtp_layers(config, self.arrays, mtp) if kind.supports_mtp else (0, [])
         if mtp == "only" and not mtp_layers:
             raise BlockscaleError(f"{source} has no MTP head that can be converted; leave out --mtp only")
         architecture = kind(config, mtp_layers)
+        architecture.is_tied |= pooling is not None  # an embedding model needs no head
+        hyperparameters, weights = _hyperparameters(architecture, pooling), self.weights_for(architecture)
         arrays = _apply_rules(architecture, weights, first_block=architecture.layers if mtp == "only" else 0)
-        notes = [*self.notes, *self._scale_notes, *mtp_notes, *architecture.notes]
-        notes += account_for_leftovers(weights, has_mtp=mtp_layers > 0, has_blocks=mtp != "only")
-
-        size = None if kind.may_omit_vocab_size and "vocab_size" not in config else architecture.vocab_size
-        tokenizer, tokenizer_notes, warnings = convert_tokenizer(
-            self.folder, config.values, size=size, pre=tokenizer_pre, space_prefix=kind.space_prefix
+        leftover_notes, leftover_warnings = account_for_leftovers(
+            weights, config, has_mtp=mtp_layers > 0, has_blocks=mtp != "only"
         )
-        notes += tokenizer_notes
-        notes += _cut_embeddings(source, arrays, len(tokenizer["tokenizer.ggml.tokens"].value))
+        tokenizer, tokenizer_notes, tokenizer_warnings = _convert_tokenizer(
+            config, architecture, tokenizer_pre
+        )
+        described, card_notes = publisher_metadata(self.folder)
 
+        notes = [*self.notes, *self._scale_notes, *mtp_notes, *architecture.notes, *leftover_notes]
+        notes += [*tokenizer_notes, *card_notes]
+        notes += _cut_embeddings(source, arrays, len(tokenizer["tokenizer.ggml.tokens"].value))
         name = name or model_name(self.folder.resolve())
+        warnings = [*self.warnings, *architecture.warnings, *unread_key_warnings(config, architecture)]
+        warnings += [*leftover_warnings, *tokenizer_warnings]
+        warnings += reranker_warnings(
+            name, described["general.tags"].value if "general.tags" in described else ()
+        )
+
         tensors: list[LazyTensor] = [ConvertedTensor(*entry) for entry in arrays.items()]
-        metadata = _metadata(name, architecture, tensors) | tokenizer
+        general = {
+            "general.architecture": architecture.name,
+            "general.type": "model",
+            "general.name": name.encode(errors="replace").decode(),  # a folder's name need not be UTF-8
+            "general.size_label": _size_label(tensors),
+        }
+        metadata = _typed(general) | described | _typed(hyperparameters) | tokenizer
         return Model(name, metadata, tensors, self.files, notes, warnings)
 
 
@@ -90,11 +148,33 @@ def convert_checkpoint(folder: Path, **options: Any) -> Model:
     return CheckpointSource(folder).convert(**options)
 
 
-def _count_mtp_layers(config: Config, weights: CheckpointWeights, mode: str) -> tuple[int, list[str]]:
+def _hyperparameters(architecture: Architecture, pooling: int | None) -> Hyperparameters:
+    """Under their whole keys."""
+    refuse_other_heads(architecture.config)
+    keys = architecture.hyperparameters()
+    if not architecture.config.flag("is_causal", True):
+        keys["attention.causal"] = False
+    if pooling is not None:
+        keys["pooling_type"] = pooling
+    return {f"{architecture.name}.{key}": value for key, value in keys.items()}
+
+
+def _convert_tokenizer(
+    config: Config, architecture: Architecture, pre: str | None
+) -> tuple[Metadata, list[str], list[str]]:
+    size = (
+        None if architecture.may_omit_vocab_size and "vocab_size" not in config else architecture.vocab_size
+    )
+    return convert_tokenizer(
+        config.path.parent, config.values, size=size, pre=pre, space_prefix=architecture.space_prefix
+    )
+
+
+def _count_mtp_layers(config: Config, names: Iterable[str], mode: str) -> tuple[int, list[str]]:
     """The tensors decide, since fine-tuning tools drop the head and leave its entry in the config."""
     if mode == "drop":
         return 0, []
-    count = len({name.split(".")[2] for name in weights.stored_names if name.startswith("mtp.layers.")})
+    count = len({name.split(".")[2] for name in map(unwrapped, names) if name.startswith("mtp.layers.")})
     declared = config.get("mtp_num_hidden_layers", 0)
     if declared == count:
         return count, []
@@ -131,14 +211,7 @@ def _cut_embeddings(source: str, arrays: dict[str, LazyArray], tokens: int) -> l
     return [f"cut the embedding from {rows} rows to the tokenizer's {tokens}"]
 
 
-def _metadata(name: str, architecture: Architecture, tensors: list[LazyTensor]) -> Metadata:
-    entries = {
-        "general.architecture": architecture.name,
-        "general.type": "model",
-        "general.name": name.encode(errors="replace").decode(),  # a folder's name need not be UTF-8
-        "general.size_label": _size_label(tensors),
-        **{f"{architecture.name}.{key}": value for key, value in architecture.hyperparameters().items()},
-    }
+def _typed(entries: Mapping[str, Any]) -> Metadata:
     return {
         key: Value(ValueType.ARRAY, value, ValueType.INT32)
         if isinstance(value, list)

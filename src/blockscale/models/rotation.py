@@ -8,7 +8,9 @@ from blockscale.models.ops import Rotation
 from blockscale.models.parameters import Parameters
 from blockscale.models.settings import Settings
 
-_YARN_TURNS = 32, 1  # over the original context: faster waves are left alone, slower ones fully stretched
+# Over the original context: faster waves are left alone, slower ones fully stretched. As in llama.cpp,
+# the file's yarn_* keys have no say in these architectures.
+_YARN_TURNS = 32, 1
 
 
 def frequencies_of(settings: Settings, base_key: str, head_size: int) -> np.ndarray:
@@ -27,15 +29,11 @@ def scaled_rotation(settings: Settings, parameters: Parameters, head_size: int, 
     elif kind == "yarn":
         original = settings.count("rope.scaling.original_context_length", settings.count("context_length"))
         per_pair = math.log(frequencies[-1]) / max(len(frequencies) - 1, 1) or -1.0
-        fast, slow = (
-            settings.real(f"rope.scaling.yarn_beta_{name}", turns) or turns
-            for name, turns in zip(("fast", "slow"), _YARN_TURNS, strict=True)
-        )
-        first, last = (math.log(2 * math.pi * turns / original) / per_pair for turns in (fast, slow))
+        first, last = (math.log(2 * math.pi * turns / original) / per_pair for turns in _YARN_TURNS)
         first, last = max(math.floor(first), 0), min(math.ceil(last), 2 * len(frequencies) - 1)
         stretched = np.clip((np.arange(len(frequencies)) - first) / max(last - first, 1e-3), 0, 1)
         frequencies = frequencies * (1 - stretched + stretched / factor)
-        gain = settings.real("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
+        gain = 1 + 0.1 * math.log(max(factor, 1))
     elif kind != "none":
         raise settings.invalid("rope.scaling.type", "none, linear or yarn")
     gain *= settings.real("rope.scaling.attn_factor", 1.0)

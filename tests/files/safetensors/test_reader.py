@@ -103,7 +103,7 @@ def test_a_file_that_shrinks_or_vanishes_while_in_use(path):
     path.write_bytes(WHOLE)
     array = read_safetensors(path)["b"]
     path.write_bytes(WHOLE[: array.offset + 10])
-    with pytest.raises(BlockscaleError, match="shrank"):
+    with pytest.raises(BlockscaleError, match="changed while it was being read"):
         array.read_all()
     path.unlink()
     with pytest.raises(BlockscaleError, match="cannot read"):
@@ -114,12 +114,11 @@ def test_a_file_that_shrinks_or_vanishes_while_in_use(path):
     ("weight_map", "message"),
     [
         ({"a": "../model.safetensors"}, "outside the checkpoint's folder"),
-        ({"c": "model.safetensors"}, "places c in model.safetensors, which lacks it"),
+        ({"c": "other.safetensors"}, "the shard other.safetensors is missing"),
         (["a"], "no weight_map"),
     ],
 )
 def test_a_wrong_index(path, weight_map, message):
-    path.write_bytes(WHOLE)
     (path.parent / INDEX).write_text(json.dumps({"weight_map": weight_map}))
     with pytest.raises(BlockscaleError, match=message):
         open_checkpoint(path.parent)

@@ -197,8 +197,10 @@ def test_files_saved_on_windows_in_a_folder_with_accents(llama, encoding):
         ({"model.layers.1.mlp.up_proj.weight": None}, "layers.1.mlp.up_proj.weight is missing"),
         ({"lm_head.weight": None}, "lm_head.weight is missing"),
         ({"model.norm.weight": torch.ones(63)}, r"shape \[63\], but config.json implies \[64\]"),
-        ({"model.layers.0.self_attn.sinks": torch.ones(4)}, "no place for model.layers.0.self_attn.sinks"),
-        ({"model.layers.2.input_layernorm.weight": torch.ones(64)}, "no place for model.layers.2"),
+        ({"model.layers.0.mlp.up_proj.pre_quant_scale": torch.ones(4)}, "no place for .*pre_quant_scale"),
+        ({"model.layers.0.mlp.up_proj.lora_A.weight": torch.ones(4, 64)}, "adapter .* merge it"),
+        ({"model.layers.0.mlp.up_proj.biases": torch.ones(96, 1)}, "MLX's integer layout"),
+        ({"module.model.norm.weight": torch.ones(64)}, "name the same weight"),
         ({"norm.weight": torch.ones(64)}, "name the same weight"),
     ],
 )
@@ -221,13 +223,20 @@ def test_harmless_extra_tensors_are_announced(llama, name):
     ("changes", "message"),
     [
         ({"model_type": "falcon"}, "'falcon'.*convert_hf_to_gguf.py"),
-        ({"hidden_size": None}, "hidden_size is missing"),
+        ({"hidden_size": None}, r"config.json implies \[512, 4096\]"),
         ({"num_attention_heads": "four"}, "num_attention_heads is 'four'"),
         ({"num_key_value_heads": 3}, "a divisor of the 4"),
         ({"num_hidden_layers": 4_000_000_000}, "layers.2.input_layernorm.weight is missing"),
         ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
         ({"rope_scaling": {"type": "longrope"}}, "rope_type is 'longrope'"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq.*original BF16"),
+        (
+            {"quantization_config": {"transform_config": {"u": [{"location": "input"}]}}},
+            "rotates activations",
+        ),
+        ({"quantization": {"bits": 4}}, "quantized by MLX"),
+        ({"per_layer_config": {"0": {"rms_norm_eps": 1}}}, "per_layer_config"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "classifier or reranker"),
     ],
 )
 def test_wrong_configs_are_refused(llama, changes, message):
@@ -240,7 +249,12 @@ def test_wrong_configs_are_refused(llama, changes, message):
     ("name", "changes", "note"),
     [
         ("mistral", {"sliding_window": 16}, "beyond 16 tokens"),
-        ("qwen3moe", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4}}, "from 256 to 1024 tokens"),
+        (
+            "qwen3",
+            {"rope_scaling": {"type": "yarn", "factor": 1, "attn_factor": 0.878}},
+            "attn_factor has no",
+        ),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "within 256 tokens"),
         (
             "qwen2",

@@ -8,9 +8,10 @@
 | NVFP4    | the same                     | E4M3 [N, K/16], and a factor or divisor for the whole |
 """
 
+import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cache
 from typing import Any
 
@@ -117,16 +118,42 @@ def refuse_foreign_method(source: str, quantization_config: dict[str, Any]) -> N
     method = str(quantization_config.get("quant_method")).lower()
     if method in FOREIGN_METHODS:
         raise BlockscaleError(f"{source} is quantized with {method}; {REMEDY}")
+    if any(weights.get("type") == "int" for weights in _declared_weights(quantization_config)):
+        layout = str(quantization_config.get("format"))[:60]
+        raise BlockscaleError(f"{source} is quantized to integers ({layout}); {REMEDY}")
+    if "INT" in (algorithm := str(quantization_config.get("quant_algo"))[:60]) or "AWQ" in algorithm:
+        raise BlockscaleError(f"{source} is quantized with {algorithm}; {REMEDY}")
+    if _rotates_activations(quantization_config.get("transform_config")):
+        raise BlockscaleError(
+            f"{source}: its transform_config rotates activations at run time, which a GGUF cannot do; "
+            "start from the original BF16 checkpoint"
+        )
+
+
+def _rotates_activations(transforms: Any) -> bool:
+    """A transform whose location is a weight's input or output has been applied to that weight."""
+    locations = re.findall(r'"location": "(\w+)"', json.dumps(transforms))
+    return any(not location.startswith("weight_") for location in locations)
+
+
+def refuse_foreign_tensors(source: str, names: Collection[str]) -> None:
+    if foreign := next(filter(FOREIGN_TENSOR.search, names), None):
+        raise BlockscaleError(
+            f"{source}: {foreign} belongs to a GPTQ, AWQ, bitsandbytes or other integer layout; {REMEDY}"
+        )
+    if foreign := next((name for name in names if name.endswith(".biases")), None):
+        raise BlockscaleError(f"{source}: {foreign} belongs to MLX's integer layout; {REMEDY}")
+    if adapter := next((name for name in names if ".lora_" in name), None):
+        raise BlockscaleError(
+            f"{source}: {adapter} belongs to an adapter (LoRA); merge it, with peft's merge_and_unload"
+        )
 
 
 def dequantize(
     source: str, stored: dict[str, LazyArray], quantization_config: dict[str, Any]
 ) -> tuple[dict[str, LazyArray], list[str]]:
     """Merge each quantized weight with its scales, under the plain weight's name. Also gives notes."""
-    if foreign := next(filter(FOREIGN_TENSOR.search, stored), None):
-        raise BlockscaleError(
-            f"{source}: {foreign} belongs to a GPTQ, AWQ, bitsandbytes or other integer layout; {REMEDY}"
-        )
+    refuse_foreign_tensors(source, stored)
     tiles = list(_declared_tiles(quantization_config))
     unclaimed = dict(stored)
     decoded = {}
@@ -200,13 +227,18 @@ def _fp8_tile(shape: tuple[int, ...], scale_shape: tuple[int, ...], declared: li
     return next(((min(height, rows), min(width, columns)) for height, width in fitting), None)
 
 
-def _declared_tiles(quantization_config: dict[str, Any]) -> Iterator[Tile]:
-    sizes = [quantization_config.get("weight_block_size")]
+def _declared_weights(quantization_config: dict[str, Any]) -> Iterator[dict[str, Any]]:
     groups = quantization_config.get("config_groups")
     for group in groups.values() if isinstance(groups, dict) else ():
         match group:
             case {"weights": dict(weights)}:
-                sizes += [weights.get("block_structure"), [1, weights.get("group_size")]]
+                yield weights
+
+
+def _declared_tiles(quantization_config: dict[str, Any]) -> Iterator[Tile]:
+    sizes = [quantization_config.get("weight_block_size")]
+    for weights in _declared_weights(quantization_config):
+        sizes += [weights.get("block_structure"), [1, weights.get("group_size")]]
     for size in sizes:
         match size:
             case [int(rows), int(columns)] if rows > 0 and columns > 0:

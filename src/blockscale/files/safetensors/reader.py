@@ -7,14 +7,15 @@ import json
 import math
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from blockscale.errors import BlockscaleError, reading
-from blockscale.files.gguf.cursor import damaged
+from blockscale.files.gguf.cursor import changed_meanwhile, damaged
 from blockscale.files.gguf.foreign import SNIFF_BYTES, refuse_placeholder
+from blockscale.files.gguf.reader import _version_of as version_of
 from blockscale.files.lazy_array import LazyArray
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -32,12 +33,18 @@ DTYPES: dict[str, np.dtype] = {
 }
 
 
+class StoredFile(NamedTuple):
+    path: Path
+    version: tuple[int, int]  # when its header was read
+    writer: object  # the "format" in its metadata
+
+
 class StoredArray(LazyArray):
     """Each read opens the file, so that hundreds of shards hold no descriptors."""
 
-    def __init__(self, path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> None:
+    def __init__(self, file: StoredFile, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> None:
         super().__init__(shape, dtype)
-        self.path = path
+        self.file, self.path = file, file.path
         self.offset = offset
 
     def read(self, start: int, stop: int) -> np.ndarray:
@@ -45,19 +52,21 @@ class StoredArray(LazyArray):
         unread = out.reshape(-1).view(np.uint8).data
         position = self.offset + start * self.columns * self.dtype.itemsize
         with reading(self.path), self.path.open("rb", buffering=0) as file:
-            while unread:
-                count = os.preadv(file.fileno(), [unread], position)
-                if not count:
-                    raise BlockscaleError(f"{self.path} shrank while it was being read; try again")
+            while unread and (count := os.preadv(file.fileno(), [unread], position)):
                 unread, position = unread[count:], position + count
+            if unread or version_of(os.fstat(file.fileno())) != self.file.version:
+                raise changed_meanwhile(self.path)
         return out
 
 
 def read_safetensors(path: Path) -> dict[str, StoredArray]:
     """The file's tensors, sorted by name. Only the header is read."""
-    table, data_start, size = _read_header(path)
-    table.pop("__metadata__", None)
-    arrays = {name: _stored_array(path, name, table[name], data_start) for name in sorted(table)}
+    table, data_start, status = _read_header(path)
+    metadata, size = table.pop("__metadata__", None), status.st_size
+    file = StoredFile(
+        path, version_of(status), metadata.get("format") if isinstance(metadata, dict) else None
+    )
+    arrays = {name: _stored_array(file, name, table[name], data_start) for name in sorted(table)}
 
     end = data_start
     for name in sorted(table, key=lambda name: table[name]["data_offsets"]):
@@ -69,10 +78,10 @@ def read_safetensors(path: Path) -> dict[str, StoredArray]:
     return arrays
 
 
-def _read_header(path: Path) -> tuple[dict[str, Any], int, int]:
+def _read_header(path: Path) -> tuple[dict[str, Any], int, os.stat_result]:
     with reading(path), path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        head = file.read(SNIFF_BYTES)
+        status = os.fstat(file.fileno())
+        head, size = file.read(SNIFF_BYTES), status.st_size
         refuse_placeholder(path, head)
         length = int.from_bytes(head[:8], "little")
         if size > 8 and (length > MAX_HEADER_BYTES or head[8:9] != b"{"):
@@ -81,12 +90,13 @@ def _read_header(path: Path) -> tuple[dict[str, Any], int, int]:
             raise _truncated(path, size, 8 + length)
         file.seek(8)
         try:
-            return json.loads(file.read(length).decode()), 8 + length, size
+            return json.loads(file.read(length).decode()), 8 + length, status
         except (ValueError, RecursionError) as error:
             raise damaged(path, "its header is not valid JSON") from error
 
 
-def _stored_array(path: Path, name: str, entry: Any, data_start: int) -> StoredArray:
+def _stored_array(file: StoredFile, name: str, entry: Any, data_start: int) -> StoredArray:
+    path = file.path
     match entry:
         case {"dtype": str(label), "shape": list(shape), "data_offsets": [begin, end]}:
             numbers = (*shape, begin, end)
@@ -98,7 +108,7 @@ def _stored_array(path: Path, name: str, entry: Any, data_start: int) -> StoredA
                 )
             if math.prod(shape) * DTYPES[label].itemsize != end - begin:
                 raise damaged(path, f"{end - begin} bytes do not fit the shape {shape} of {name}")
-            return StoredArray(path, data_start + begin, tuple(shape), DTYPES[label])
+            return StoredArray(file, data_start + begin, tuple(shape), DTYPES[label])
     raise damaged(path, f"the entry for {name} is malformed")
 
 

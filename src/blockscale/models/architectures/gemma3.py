@@ -70,7 +70,10 @@ class Gemma3(Decoder):
         "query_pre_attn_scalar": 256,
         "sliding_window": 4096,
         "sliding_window_pattern": USUAL_PERIOD,
+        "tie_word_embeddings": True,
     }
+    # transformers never applies the cap, and has no use for a window without layers that slide.
+    harmless_keys = (*Decoder.harmless_keys, "attn_logit_softcapping", "sliding_window")
     space_prefix = False
     may_omit_vocab_size = True
     activation_key = "hidden_activation"
@@ -85,12 +88,21 @@ class Gemma3(Decoder):
 
     def __init__(self, config: Config, mtp_layers: int = 0) -> None:
         super().__init__(config, mtp_layers)
-        self.period = self.full_attention_period(self.config.count("sliding_window_pattern"))
+        self.period = self.full_attention_period(
+            self.config.count("sliding_window_pattern"), "sliding_attention"
+        )
         self.local_rope = config.section("rope_parameters").section("sliding_attention")
         self.local_rope.require("rope_type", "default")
         config.require("use_bidirectional_attention", False)
+        if "type" in (scaling := config.section("rope_scaling")) and "rope_type" not in scaling:
+            self.warnings.append(
+                "obeyed the type in rope_scaling, which transformers reads only as rope_type"
+            )
 
     def hyperparameters(self) -> Hyperparameters:
+        self.config.require("is_causal", True)  # llama.cpp's window would look only backwards
+        if self.period != 1 and self.rope.extra_gain != 1:  # it would also apply in the window's layers
+            raise self.rope.settings.invalid("attention_factor", "left to YaRN's default, as must mscale")
         keys = super().hyperparameters()
         keys["rope.freq_base_swa"] = self.local_rope.real(
             "rope_theta", self.config.real("rope_local_base_freq")

@@ -44,15 +44,33 @@ class Gpt2(Architecture):
     name = "gpt2"
     network = Gpt2Network
     model_types = ("gpt2",)
-    defaults: ClassVar = {"vocab_size": 50257, "layer_norm_epsilon": 1e-5}
+    defaults: ClassVar = {
+        "vocab_size": 50257,
+        "n_positions": 1024,
+        "n_embd": 768,
+        "n_layer": 12,
+        "n_head": 12,
+        "layer_norm_epsilon": 1e-5,
+        "tie_word_embeddings": True,
+    }
+    harmless_keys = (
+        *("n_ctx", "n_special", "predict_special_tokens", "reorder_and_upcast_attn"),
+        *("summary_type", "summary_use_proj", "summary_activation", "summary_proj_to_labels"),
+    )
+    reads_mlx = False  # MLX turns its matrices
 
     def __init__(self, config: Config, mtp_layers: int = 0) -> None:
         super().__init__(config, mtp_layers)
-        self.layers = config.count("n_layer")
-        self.vocab_size = self.config.count("vocab_size")
-        self.context = config.count("n_positions", config.get("n_ctx", 1024))
-        self.width = config.count("n_embd")
+        config = self.config
+        # The names that other architectures use win over its own.
+        self.layers = config.count("num_hidden_layers", config.count("n_layer"))
+        self.vocab_size = config.count("vocab_size")
+        self.context = config.count("max_position_embeddings", config.count("n_positions"))
+        self.width = config.count("hidden_size", config.count("n_embd"))
+        self.heads = config.count("num_attention_heads", config.count("n_head"))
         self.ffn_size = config.count("n_inner", 4 * self.width)
+        if self.width % self.heads:
+            raise config.invalid("n_head", f"a divisor of the width, {self.width}")
         config.require("activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu")
         config.require("scale_attn_weights", True)
         config.require("scale_attn_by_inverse_layer_idx", False)
@@ -63,7 +81,7 @@ class Gpt2(Architecture):
             "context_length": self.context,
             "embedding_length": self.width,
             "feed_forward_length": self.ffn_size,
-            "attention.head_count": self.config.count("n_head"),
+            "attention.head_count": self.heads,
             "attention.layer_norm_epsilon": self.config.real("layer_norm_epsilon"),
         }
 
@@ -73,7 +91,7 @@ class Gpt2(Architecture):
         yield Rule("position_embd.weight", "transformer.wpe.weight", (self.context, self.width))
         yield Rule("output_norm.weight", "transformer.ln_f.weight", (self.width,))
         yield Rule("output_norm.bias", "transformer.ln_f.bias", (self.width,))
-        yield Rule("output.weight", "lm_head.weight", table, optional=self.may_be_tied)
+        yield Rule("output.weight", "lm_head.weight", table, optional=self.is_tied)
 
     def block_rules(self, block: int) -> Iterator[AnyRule]:
         names = Block(block, f"transformer.h.{block}")

@@ -1,27 +1,22 @@
 """Llama 1 to 3, Mistral and Mixtral."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from blockscale.files.lazy_array import InMemory, LazyArray
 from blockscale.models.convert.base import Hyperparameters
 from blockscale.models.convert.config import Config
 from blockscale.models.convert.decoder import Block, Decoder
 from blockscale.models.convert.mapping import AnyRule
-from blockscale.models.convert.rope import llama3_divisors
 from blockscale.models.convert.steps import Regroup
 from blockscale.models.network import Network
 
-DEFAULTS: dict[str, dict[str, float]] = {
-    "llama": {"max_position_embeddings": 2048},
-    "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8},
-    "mixtral": {
-        "max_position_embeddings": 131072,
-        "num_key_value_heads": 8,
-        "rms_norm_eps": 1e-5,
-        "rope_theta": 1e6,
-        "num_local_experts": 8,
-        "num_experts_per_tok": 2,
-    },
+_MISTRAL = {"intermediate_size": 14336, "max_position_embeddings": 131072, "num_key_value_heads": 8}
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {"intermediate_size": 11008, "max_position_embeddings": 2048},
+    "mistral": _MISTRAL | {"sliding_window": 4096},
+    "mixtral": _MISTRAL
+    | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_local_experts": 8, "num_experts_per_tok": 2},
 }
 
 
@@ -33,12 +28,21 @@ class Llama(Decoder):
     name = "llama"
     network = LlamaNetwork
     model_types = tuple(DEFAULTS)
+    defaults = Decoder.defaults | {"vocab_size": 32000}
     rope_types = (*Decoder.rope_types, "llama3")
+    expert_keys = ("num_experts", "num_local_experts")
+    loads_attention_bias = True
 
     def __init__(self, config: Config, mtp_layers: int = 0) -> None:
-        super().__init__(config.over(DEFAULTS.get(str(config.get("model_type")), {})), mtp_layers)
-        self.is_mixture = "num_local_experts" in self.config
+        label = str(config.get("model_type", config.get("architectures"))).lower()
+        family = next((family for family in DEFAULTS if family in label), "llama")
+        self.may_have_biases, self.is_mixture = family == "llama", family == "mixtral"
+        super().__init__(config.over(DEFAULTS[family]), mtp_layers)
         self.note_ignored_window()
+
+    @property
+    def has_attention_bias(self) -> bool:
+        return self.may_have_biases and super().has_attention_bias
 
     def hyperparameters(self) -> Hyperparameters:
         keys = super().hyperparameters()
@@ -47,17 +51,13 @@ class Llama(Decoder):
         return keys | {"vocab_size": self.vocab_size, "rope.dimension_count": self.head_size}
 
     def computed_tensors(self) -> dict[str, LazyArray]:
-        if self.rope.get("rope_type") != "llama3":
+        if self.rope.kind != "llama3":
             return {}
-        return {"rope_freqs.weight": InMemory(llama3_divisors(self.rope, self.head_size))}
+        return {"rope_freqs.weight": InMemory(self.rope.llama3_divisors(self.head_size))}
 
     def attention(self, block: Block) -> Iterator[AnyRule]:
         # transformers rotates entry j of a head with entry j + D/2; llama.cpp rotates neighbours.
-        pair_up = Regroup(2, self.head_size // 2)
-        optional = not self.config.get("attention_bias")
-        yield from self.projections(block, pair_up)
-        yield from self.qkv_biases(block, pair_up, optional=optional)
-        yield block.bias("attn_output", "self_attn.o_proj", self.width, optional=optional)
+        return self.projections(block, Regroup(2, self.head_size // 2))
 
     def feed_forward(self, block: Block) -> Iterator[AnyRule]:
         size = self.config.count("intermediate_size")
@@ -65,10 +65,9 @@ class Llama(Decoder):
             yield from self.routed_ffn(block, "block_sparse_moe", size, ("w1", "w3", "w2"))
             return
         yield from self.gated_ffn(block, "mlp", size)
-        for part, length in (("gate", size), ("up", size), ("down", self.width)):
-            yield block.bias(
-                f"ffn_{part}", f"mlp.{part}_proj", length, optional=not self.config.get("mlp_bias")
-            )
+        if self.may_have_biases and self.config.flag("mlp_bias"):
+            for part, length in (("gate", size), ("up", size), ("down", self.width)):
+                yield block.bias(f"ffn_{part}", f"mlp.{part}_proj", length)
 
 
 ARCHITECTURE = Llama

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
-from blockscale.models.architectures.qwen2 import Qwen2
+from blockscale.models.architectures.qwen2 import WindowedQwen
 from blockscale.models.convert.decoder import Block
 from blockscale.models.convert.mapping import AnyRule
 
 
-class Qwen3(Qwen2):
+class Qwen3(WindowedQwen):
     name = "qwen3"
     model_types = ("qwen3",)
-    defaults = Qwen2.defaults | {"head_dim": 128}
+    defaults = WindowedQwen.defaults | {"head_dim": 128}
 
     def attention(self, block: Block) -> Iterator[AnyRule]:
         yield from self.projections(block)

@@ -77,6 +77,10 @@ class Qwen35(Decoder):
     network: ClassVar[type[Network]] = Qwen35Network
     model_types = ("qwen3_5", "qwen3_5_text")
     defaults = Decoder.defaults | {
+        "vocab_size": 248320,
+        "intermediate_size": 12288,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
         "head_dim": 256,
         "partial_rotary_factor": 0.25,
         "full_attention_interval": 4,
@@ -86,6 +90,8 @@ class Qwen35(Decoder):
         "linear_num_key_heads": 16,
         "linear_num_value_heads": 32,
     }
+    harmless_keys = (*Decoder.harmless_keys, "mrope_interleaved", "mtp_num_hidden_layers")
+    reads_mlx = False  # MLX adds 1 to its norms, and turns its convolutions
     supports_mtp = True
     norm_steps = (AddOne(),)
     block_norms: ClassVar = {
@@ -96,7 +102,10 @@ class Qwen35(Decoder):
     def __init__(self, config: Config, mtp_layers: int = 0) -> None:
         super().__init__(config, mtp_layers)
         config = self.config
-        self.period = self.full_attention_period(config.count("full_attention_interval"))
+        self.period = self.full_attention_period(config.count("full_attention_interval"), "linear_attention")
+        config.require("attn_output_gate", True)
+        config.require("output_gate_type", "swish", "silu")
+        config.require("mtp_use_dedicated_embeddings", False)
         self.taps = config.count("linear_conv_kernel_dim")
         self.key_heads = config.count("linear_num_key_heads")
         self.key_size = config.count("linear_key_head_dim")
@@ -108,11 +117,12 @@ class Qwen35(Decoder):
             self.notes.append("llama.cpp cannot run a delta net whose key and value heads differ in size")
 
     def hyperparameters(self) -> Hyperparameters:
-        sections = self.rope.get("mrope_section", [11, 11, 10])
+        rope = self.rope.settings
+        sections = rope.get("mrope_section", [11, 11, 10])
         if not (isinstance(sections, list) and all(type(n) is int and 0 <= n < 2**31 for n in sections)):
-            raise self.rope.invalid("mrope_section", "a list of counts")
-        if self.rope.real("partial_rotary_factor") > 1:
-            raise self.rope.invalid("partial_rotary_factor", "at most 1")
+            raise rope.invalid("mrope_section", "a list of counts")
+        if rope.real("partial_rotary_factor") > 1:
+            raise rope.invalid("partial_rotary_factor", "at most 1")
         keys = super().hyperparameters() | {
             "ssm.conv_kernel": self.taps,
             "ssm.state_size": self.key_size,
@@ -120,7 +130,7 @@ class Qwen35(Decoder):
             "ssm.time_step_rank": self.value_heads,
             "ssm.inner_size": self.value_heads * self.value_size,
             "full_attention_interval": self.period,
-            "rope.dimension_count": int(self.head_size * self.rope.real("partial_rotary_factor")),
+            "rope.dimension_count": int(self.head_size * rope.real("partial_rotary_factor")),
         }
         keys["rope.dimension_sections"] = [*sections, 0, 0, 0, 0][:4]
         if self.mtp_layers:

@@ -23,11 +23,22 @@ class Qwen35Moe(Qwen35):
     name = "qwen35moe"
     network = Qwen35MoeNetwork
     model_types = ("qwen3_5_moe", "qwen3_5_moe_text")
+    defaults = Qwen35.defaults | {
+        "hidden_size": 2048,
+        "intermediate_size": None,
+        "num_hidden_layers": 40,
+        "num_key_value_heads": 2,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+    }
+    expert_keys = ("num_experts",)
 
     def __init__(self, config: Config, mtp_layers: int = 0) -> None:
         super().__init__(config, mtp_layers)
-        self.expert_size = config.count("moe_intermediate_size")
-        self.shared_size = config.count("shared_expert_intermediate_size")
+        self.expert_size = self.config.count("moe_intermediate_size")
+        self.shared_size = self.config.count("shared_expert_intermediate_size")
 
     def hyperparameters(self) -> Hyperparameters:
         return {

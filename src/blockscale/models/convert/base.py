@@ -10,7 +10,7 @@ from blockscale.models.convert.mapping import AnyRule
 from blockscale.models.network import Network
 
 # GGUF keys, less the architecture's prefix. An int is stored as u32, a float as f32, a list as i32s.
-Hyperparameters = dict[str, int | float | str | list[int]]
+Hyperparameters = dict[str, bool | int | float | str | list[int]]
 
 
 class Architecture(ABC):
@@ -19,6 +19,8 @@ class Architecture(ABC):
     name: ClassVar[str]  # general.architecture
     model_types: ClassVar[tuple[str, ...]]  # as config.json has them
     defaults: ClassVar[dict[str, Any]] = {}  # transformers' own, for keys that a config may leave out
+    harmless_keys: ClassVar[tuple[str, ...]] = ()  # that need not be read, since they change nothing
+    reads_mlx: ClassVar[bool] = True  # unless MLX changes the values of tensors that keep their names
     space_prefix: ClassVar[bool | None] = None  # where the architecture overrules its tokenizer's files
     may_omit_vocab_size: ClassVar[bool] = False  # then the embedding is cut to the tokenizer's size
     supports_mtp: ClassVar[bool] = False
@@ -30,11 +32,13 @@ class Architecture(ABC):
     def __init__(self, config: Config, mtp_layers: int = 0) -> None:
         self.config = config.over(self.defaults)
         self.mtp_layers = mtp_layers
-        self.may_be_tied = config.get("tie_word_embeddings") is not False
+        self.is_tied = self.config.flag("tie_word_embeddings")
         self.notes: list[str] = []
+        self.warnings: list[str] = []
 
     @abstractmethod
-    def hyperparameters(self) -> Hyperparameters: ...
+    def hyperparameters(self) -> Hyperparameters:
+        """Refuses what only a GGUF cannot express."""
 
     @abstractmethod
     def outer_rules(self) -> Iterator[AnyRule]:

@@ -1,6 +1,6 @@
 """A checkpoint's config.json, checked value by value as it is used."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,13 @@ from blockscale.files.checkpoint_text import read_json
 from blockscale.files.safetensors.checkpoint import CONFIG
 
 FLOAT32_MAX = 3.4e38
+# Where transformers tells a null from an absent key: as many as the heads, and no window.
+_NULL_MEANS_SOMETHING = ("num_key_value_heads", "sliding_window")
+# What a multimodal model's top level says about its language model.
+_SHARED_WITH_TEXT = (
+    *("model_type", "architectures", "auto_map", "quantization_config", "quantization", "is_causal"),
+    *("tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id", "configuration_files"),
+)
 
 
 @dataclass(frozen=True)
@@ -17,20 +24,27 @@ class Config:
 
     path: Path
     values: dict[str, Any]
+    outside: dict[str, Any] = field(default_factory=dict)  # the rest of a multimodal model's top level
+    asked: set[str] = field(default_factory=set)  # of this config, and of all that are derived from it
 
     @staticmethod
     def read(folder: Path) -> "Config":
-        """A multimodal model's text_config is laid over the top level."""
+        """Of a multimodal model, its text_config."""
         whole = Config(folder / CONFIG, read_json(folder / CONFIG))
-        merged = whole.section("text_config").over(whole.values)
+        if not (text := whole.section("text_config")).values:
+            return whole
+        outside = {key: value for key, value in whole.values.items() if key != "text_config"}
+        merged = text.over({key: outside.pop(key) for key in _SHARED_WITH_TEXT if key in outside})
         if whole.get("tie_word_embeddings"):
             merged.values["tie_word_embeddings"] = True
-        return merged
+        return replace(merged, outside=outside)
 
     def over(self, defaults: dict[str, Any]) -> "Config":
-        return Config(self.path, defaults | {key: v for key, v in self.values.items() if v is not None})
+        given = {key: v for key, v in self.values.items() if v is not None or key in _NULL_MEANS_SOMETHING}
+        return replace(self, values=defaults | given)
 
     def __contains__(self, key: str) -> bool:
+        self.asked.add(key)
         return self.values.get(key) is not None
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -40,12 +54,12 @@ class Config:
         values = self.get(key, {})
         if not isinstance(values, dict):
             raise self.invalid(key, "an object")
-        return Config(self.path, values)
+        return replace(self, values=values)
 
-    def count(self, key: str, default: int | None = None) -> int:
+    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 < value < 2**32 or value != int(value):
-            raise self.invalid(key, "a positive whole number")
+        if type(value) not in (int, float) or not least <= value < 2**32 or value != int(value):
+            raise self.invalid(key, "a positive whole number" if least else "a whole number")
         return int(value)
 
     def real(self, key: str, default: float | None = None) -> float:
@@ -53,6 +67,12 @@ class Config:
         if type(value) not in (int, float) or not 0 < value < FLOAT32_MAX:
             raise self.invalid(key, "a positive number")
         return float(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.get(key, default)
+        if value not in (True, False):
+            raise self.invalid(key, "true or false")
+        return bool(value)
 
     def invalid(self, key: str, expected: str) -> BlockscaleError:
         found = f"is {self.values[key]!r:.60}" if key in self else "is missing"

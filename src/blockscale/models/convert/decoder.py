@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from blockscale.models.convert.base import Architecture, Hyperparameters
 from blockscale.models.convert.config import Config
 from blockscale.models.convert.mapping import AnyRule, ExpertsRule, Rule
-from blockscale.models.convert.rope import rope_hyperparameters, rope_notes, rope_settings
+from blockscale.models.convert.rope import Rope
 from blockscale.models.convert.steps import Step
 
 
@@ -24,19 +24,26 @@ class Block:
     def weight(self, name: str, module: str, shape: tuple[int, ...], *steps: Step) -> Rule:
         return Rule(self.name(f"{name}.weight"), f"{self.source}.{module}.weight", shape, steps)
 
-    def bias(self, name: str, module: str, size: int, *steps: Step, optional: bool = False) -> Rule:
-        return Rule(self.name(f"{name}.bias"), f"{self.source}.{module}.bias", (size,), steps, optional)
+    def bias(self, name: str, module: str, size: int, *steps: Step) -> Rule:
+        source = f"{self.source}.{module}.bias"
+        return Rule(self.name(f"{name}.bias"), source, (size,), steps, starts_at_zero=True)
 
 
 class Decoder(Architecture):
     defaults: ClassVar[dict[str, Any]] = {
+        "hidden_size": 4096,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
         "rms_norm_eps": 1e-6,
         "rope_theta": 10000.0,
         "max_position_embeddings": 32768,
     }
+    harmless_keys: ClassVar[tuple[str, ...]] = ("finetuned",)  # of YaRN
+    loads_attention_bias: ClassVar[bool] = False  # in llama.cpp
     activation_key: ClassVar[str] = "hidden_act"
     activations: ClassVar[tuple[str, ...]] = ("silu", "swish")
     rope_types: ClassVar[tuple[str, ...]] = ("default", "linear", "yarn", "dynamic")
+    expert_keys: ClassVar[tuple[str, ...]] = ("num_local_experts", "num_experts")  # the first one given wins
     norm_steps: ClassVar[tuple[Step, ...]] = ()
     block_norms: ClassVar[dict[str, str]] = {
         "attn_norm": "input_layernorm",
@@ -48,19 +55,28 @@ class Decoder(Architecture):
         config = self.config
         self.layers = config.count("num_hidden_layers")
         self.vocab_size = config.count("vocab_size")
-        self.context = config.count("max_position_embeddings")
         self.width = config.count("hidden_size")
         self.heads = config.count("num_attention_heads")
         self.kv_heads = config.count("num_key_value_heads", self.heads)
         self.head_size = config.count("head_dim", self.width // self.heads)
-        self.rope = rope_settings(config)
+        self.rope = Rope(config)
         if self.head_size % 2:
             raise config.invalid("head_dim", "even")
         if self.heads % self.kv_heads:
             raise config.invalid("num_key_value_heads", f"a divisor of the {self.heads} attention heads")
         config.require(self.activation_key, *self.activations)
-        self.rope.require("rope_type", *self.rope_types)
-        self.notes += rope_notes(self.rope, self.context)
+        self.rope.settings.require("rope_type", *self.rope_types)
+        self.context = self.rope.context
+        self.notes += self.rope.notes()
+        self.warnings += self.rope.warnings
+        if self.has_attention_bias and not self.loads_attention_bias:
+            self.warnings.append(
+                f"llama.cpp does not load a {self.name} with attention_bias; blockscale runs the output"
+            )
+
+    @property
+    def has_attention_bias(self) -> bool:
+        return self.config.flag("attention_bias")
 
     def hyperparameters(self) -> Hyperparameters:
         keys: Hyperparameters = {
@@ -73,7 +89,7 @@ class Decoder(Architecture):
         return keys | {
             "attention.head_count": self.heads,
             "attention.head_count_kv": self.kv_heads,
-            **rope_hyperparameters(self.rope, self.context),
+            **self.rope.hyperparameters(),
             "attention.layer_norm_rms_epsilon": self.config.real("rms_norm_eps"),
             "attention.key_length": self.head_size,
             "attention.value_length": self.head_size,
@@ -83,7 +99,7 @@ class Decoder(Architecture):
         table = (self.vocab_size, self.width)
         yield Rule("token_embd.weight", "model.embed_tokens.weight", table)
         yield Rule("output_norm.weight", "model.norm.weight", (self.width,), self.norm_steps)
-        yield Rule("output.weight", "lm_head.weight", table, optional=self.may_be_tied)
+        yield Rule("output.weight", "lm_head.weight", table, optional=self.is_tied)
 
     def block_rules(self, block: int) -> Iterator[AnyRule]:
         return self.layer(Block(block, f"model.layers.{block}"))
@@ -109,12 +125,15 @@ class Decoder(Architecture):
         yield block.weight("attn_k", "self_attn.k_proj", (keys, self.width), *qk_steps)
         yield block.weight("attn_v", "self_attn.v_proj", (keys, self.width))
         yield block.weight("attn_output", "self_attn.o_proj", (self.width, queries))
+        if self.has_attention_bias:
+            yield from self.qkv_biases(block, *qk_steps, gated=gated)
+            yield block.bias("attn_output", "self_attn.o_proj", self.width)
 
-    def qkv_biases(self, block: Block, *qk_steps: Step, optional: bool = False) -> Iterator[Rule]:
+    def qkv_biases(self, block: Block, *qk_steps: Step, gated: bool = False) -> Iterator[Rule]:
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        yield block.bias("attn_q", "self_attn.q_proj", queries, *qk_steps, optional=optional)
-        yield block.bias("attn_k", "self_attn.k_proj", keys, *qk_steps, optional=optional)
-        yield block.bias("attn_v", "self_attn.v_proj", keys, optional=optional)
+        yield block.bias("attn_q", "self_attn.q_proj", queries * (1 + gated), *qk_steps)
+        yield block.bias("attn_k", "self_attn.k_proj", keys, *qk_steps)
+        yield block.bias("attn_v", "self_attn.v_proj", keys)
 
     def qk_norms(self, block: Block, *query_steps: Step) -> Iterator[Rule]:
         yield block.weight(
@@ -129,7 +148,8 @@ class Decoder(Architecture):
 
     @property
     def experts(self) -> int:
-        return self.config.count("num_local_experts" if "num_local_experts" in self.config else "num_experts")
+        given = [key for key in self.expert_keys if key in self.config]
+        return self.config.count((given or self.expert_keys)[0])
 
     def expert_hyperparameters(self) -> Hyperparameters:
         used = self.config.count("num_experts_per_tok")
@@ -152,7 +172,7 @@ class Decoder(Architecture):
         yield ExpertsRule(block.name("ffn_up_exps.weight"), up, inward, f"{prefix}.gate_up_proj", 1, 2)
         yield ExpertsRule(block.name("ffn_down_exps.weight"), down, outward, f"{prefix}.down_proj")
 
-    def full_attention_period(self, usual: int) -> int:
+    def full_attention_period(self, usual: int, other: str) -> int:
         """GGUF describes a mix of layers only as "every n-th has full attention"."""
         kinds = self.config.get("layer_types")
         if kinds is None:
@@ -160,12 +180,14 @@ class Decoder(Architecture):
         if isinstance(kinds, list) and len(kinds) == self.layers:
             full = [layer for layer, kind in enumerate(kinds, start=1) if kind == "full_attention"]
             period = full[0] if full else max(usual, self.layers + 1)
-            if full == list(range(period, self.layers + 1, period)):
+            if kinds == [other if layer % period else "full_attention" for layer in range(1, len(kinds) + 1)]:
                 return period
-        raise self.config.invalid("layer_types", "an entry per layer, with full_attention at even intervals")
+        raise self.config.invalid(
+            "layer_types", f"{other} for each layer, with full_attention at even intervals"
+        )
 
     def note_ignored_window(self) -> None:
         if "sliding_window" in self.config and (window := self.config.count("sliding_window")) < self.context:
             self.notes.append(
-                f"llama.cpp ignores this model's sliding window: results differ beyond {window} tokens"
+                f"llama.cpp ignores this model's sliding_window: results differ beyond {window} tokens"
             )

@@ -3,6 +3,7 @@
 import re
 
 from blockscale.errors import BlockscaleError
+from blockscale.models.convert.config import Config
 from blockscale.models.convert.mapping import CheckpointWeights, unwrapped
 from blockscale.words import some_of
 
@@ -13,26 +14,39 @@ REASONS = {
         "left out the vision or audio tower ({}), which llama.cpp loads from a separate, unquantized mmproj "
         "file; make that with llama.cpp's convert_hf_to_gguf.py --mmproj, or download one for this model"
     ),
-    r".*(rotary_emb\.inv_freq|\.attn\.(masked_)?bias)$": "left out buffers that are not weights ({})",
+    r".*(rotary_emb\.\w+|\.attn\.(masked_)?bias|\._extra_state|position_ids)$": (
+        "left out buffers that are not weights ({})"
+    ),
 }
 MTP_DROPPED = {r"mtp\.": "left out the MTP head ({})"}
 MTP_ONLY = {BLOCK: "left out the main model's blocks ({}): this is a draft file for use beside that model"}
-OUTSIDE = {rf"(?!{BLOCK}|mtp\.)": "left out tensors that are no part of the language model ({})"}
+OUTSIDE = {
+    rf"(?!{BLOCK}|(mtp|lm_head|embed_tokens|wte|norm|ln_f)\.)": (
+        "left out tensors that are no part of the language model ({})"
+    )
+}
+_PART_OF_A_WEIGHT = re.compile(r"(scale|scales|scale_inv|zero_point|biases)$")
 
 
-def account_for_leftovers(weights: CheckpointWeights, *, has_mtp: bool, has_blocks: bool) -> list[str]:
-    """The notes. An unknown tensor inside a block would change the model's output, so it is refused."""
+def account_for_leftovers(
+    weights: CheckpointWeights, config: Config, *, has_mtp: bool, has_blocks: bool
+) -> tuple[list[str], list[str]]:
+    """The notes and the warnings."""
     reasons = REASONS | ({} if has_mtp else MTP_DROPPED) | ({} if has_blocks else MTP_ONLY) | OUTSIDE
     names = weights.left_over()
-    notes = []
+    notes, warnings = [], []
     for pattern, note in reasons.items():
         matching = {name for name in names if re.match(pattern, unwrapped(name))}
         if matching:
             notes.append(note.format(some_of(sorted(matching), 3 if pattern in OUTSIDE else 1)))
             names = [name for name in names if name not in matching]
     if names:
-        raise BlockscaleError(
-            f"{weights.source}: the architecture in config.json has no place for {some_of(names)}; "
-            "check that config.json belongs to these weights, or convert them with llama.cpp first"
-        )
-    return notes
+        cause = f"the architecture in config.json has no place for {some_of(names)}"
+        # transformers skips such tensors, unless a quantizer or the model's own code gives them a meaning.
+        has_other_reader = config.get("auto_map") or config.get("quantization_config")
+        if has_other_reader or any(map(_PART_OF_A_WEIGHT.search, names)):
+            raise BlockscaleError(f"{weights.source}: {cause}; {weights.remedy}")
+        warnings.append(f"{cause}: left out, as in transformers; {weights.remedy}")
+    if weights.zeroed:
+        warnings.append(f"the checkpoint lacks {some_of(weights.zeroed)}: zeros are used, as in transformers")
+    return notes, warnings

@@ -3,8 +3,10 @@
 import re
 from dataclasses import dataclass
 
+import numpy as np
+
 from blockscale.errors import BlockscaleError
-from blockscale.files.lazy_array import LazyArray, Stacked, Window
+from blockscale.files.lazy_array import InMemory, LazyArray, Stacked, Window
 from blockscale.models.convert.steps import Step
 
 # The same weights are saved under different prefixes by a base model, a causal one and a multimodal one.
@@ -19,11 +21,13 @@ def unwrapped(name: str) -> str:
 class CheckpointWeights:
     """A checkpoint's tensors, found under any wrapper, and a record of those taken."""
 
-    def __init__(self, source: str, arrays: dict[str, LazyArray]) -> None:
+    def __init__(self, source: str, arrays: dict[str, LazyArray], remedy: str = "") -> None:
         self.source = source
+        self.remedy = remedy or "check that config.json belongs to these weights"  # for any that do not fit
         self.arrays = arrays
         self.stored_names: dict[str, str] = {}
         self.taken: list[str] = []
+        self.zeroed: list[str] = []
         for name in arrays:
             if (other := self.stored_names.setdefault(unwrapped(name), name)) != name:
                 raise BlockscaleError(f"{source}: {other} and {name} name the same weight; remove one")
@@ -35,21 +39,27 @@ class CheckpointWeights:
         from blockscale.files.safetensors.quantized import PLAIN_FLOATS  # its ml_dtypes is slow to import
 
         if name not in self:
-            raise BlockscaleError(
-                f"{self.source}: the tensor {name} is missing; check that the download is complete "
-                "and that config.json belongs to these weights"
-            )
+            raise BlockscaleError(f"{self.source}: the tensor {name} is missing; {self.remedy}")
         name = self.stored_names[unwrapped(name)]
         array = self.arrays[name]
         if array.shape != shape:
             raise BlockscaleError(
                 f"{self.source}: {name} has the shape {list(array.shape)}, but config.json implies "
-                f"{list(shape)}; check that config.json belongs to these weights"
+                f"{list(shape)}; {self.remedy}"
             )
         if array.dtype not in PLAIN_FLOATS:
             raise BlockscaleError(f"{self.source}: {name} holds {array.dtype}; use the BF16 checkpoint")
         self.taken.append(name)
         return array
+
+    def zeros(self, name: str, shape: tuple[int, ...]) -> LazyArray:
+        self.zeroed.append(name)
+        return InMemory(np.zeros(shape, np.float32))
+
+    def stand_in(self, name: str, other: str) -> None:
+        """If `name` is missing, `other` goes by that name instead of its own."""
+        if name not in self and other in self:
+            self.stored_names[unwrapped(name)] = self.stored_names.pop(unwrapped(other))
 
     def left_over(self) -> list[str]:
         taken = set(self.taken)
@@ -63,11 +73,15 @@ class Rule:
     shape: tuple[int, ...]  # in the checkpoint
     steps: tuple[Step, ...] = ()
     optional: bool = False
+    starts_at_zero: bool = False  # so that is what transformers uses where it is missing
 
     def to_gguf(self, weights: CheckpointWeights) -> LazyArray | None:
-        if self.optional and self.source not in weights:
+        is_missing = self.source not in weights
+        if is_missing and self.optional:
             return None
-        array = weights.take(self.source, self.shape)
+        array = (weights.zeros if is_missing and self.starts_at_zero else weights.take)(
+            self.source, self.shape
+        )
         for step in self.steps:
             array = step.apply(array)
         return array

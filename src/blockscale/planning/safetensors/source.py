@@ -4,8 +4,9 @@ from pathlib import Path
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.hub import resolve_source
+from blockscale.files.safetensors.checkpoint import MODULES
 from blockscale.models.architecture import architecture_for, known_architectures
-from blockscale.models.conversion import CheckpointSource, check_config
+from blockscale.models.conversion import CheckpointSource, check_checkpoint
 from blockscale.models.convert.config import Config
 from blockscale.models.convert.leftovers import account_for_leftovers
 from blockscale.models.convert.mapping import CheckpointWeights, ExpertsRule, Rule, unwrapped
@@ -26,19 +27,23 @@ class LinearCheckpoint(CheckpointSource):
                 "give the hub id or the folder of the original model"
             )
         super().__init__(folder, _check_linear)
-        rules = list(architecture_for(self.config)(self.config).rules())
-        weights = CheckpointWeights(str(folder), self.arrays)
+        architecture = architecture_for(self.config)(self.config)
+        architecture.is_tied |= (
+            folder / MODULES
+        ).exists() or "score.weight" in self.arrays  # no head is needed
+        rules, weights = list(architecture.rules()), self.weights_for(architecture)
         self.modules = dict(self.arrays)  # the arrays as loaders want them, with a matrix for each expert
         self.experts: dict[str, int] = {}  # the number of each of those matrices
         self.rules = {  # towers and an MTP head have none
             weights.stored_names[unwrapped(rule.source)]: rule
             for rule in rules
-            if isinstance(rule, Rule) and rule.to_gguf(weights) is not None
+            if isinstance(rule, Rule) and rule.to_gguf(weights) is not None and rule.source in weights
         }
         for stack in rules:
             if isinstance(stack, ExpertsRule):
                 self._add_experts(stack, weights)
-        account_for_leftovers(weights, has_mtp=False, has_blocks=True)  # for its refusals: here all are kept
+        # For its refusals: here all are kept.
+        account_for_leftovers(weights, self.config, has_mtp=False, has_blocks=True)
 
     def _add_experts(self, stack: ExpertsRule, weights: CheckpointWeights) -> None:
         matrices = stack.to_checkpoint(stack.to_gguf(weights))
@@ -61,7 +66,7 @@ def _check_linear(folder: Path) -> None:
             f"{config.path}: the model_type {config.get('model_type')!r:.60} is none of {known}; "
             "quantize it with llm-compressor"
         ) from None
-    check_config(folder)
+    check_checkpoint(folder)
     for rule in kind(config).block_rules(0):
         if isinstance(rule, Rule) and any(isinstance(step, Transpose) for step in rule.steps):
             raise BlockscaleError(
