@@ -1,5 +1,6 @@
 """Small tokenizers trained by the real libraries, on a text with every awkward kind of character."""
 
+import base64
 import functools
 import io
 
@@ -57,3 +58,18 @@ def sentencepiece_model(**options):
         sentence_iterator=iter(TEXT.splitlines()), model_writer=model, **settings | options
     )
     return model.getvalue()
+
+
+def tekken(pattern, special=("<unk>", "<s>", "</s>", "[INST]", "[/INST]"), size=500):
+    """The content of a tekken.json with 24 special tokens, and more trained ones than its model uses."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    byte_of = {char: byte for byte, char in bytes_to_unicode().items()}
+    vocab = byte_level_tokenizer(size=540).get_vocab(with_added_tokens=False)
+    trained = [bytes(map(byte_of.get, text)) for text in sorted(vocab, key=vocab.get) if len(text) > 1]
+    tokens = [*(bytes([byte]) for byte in range(256)), b" quay", *trained]  # no merge builds " quay"
+    return {
+        "config": {"pattern": pattern, "default_vocab_size": size, "default_num_special_tokens": 24},
+        "vocab": [{"rank": i, "token_bytes": base64.b64encode(t).decode()} for i, t in enumerate(tokens)],
+        "special_tokens": [{"rank": i, "token_str": t, "is_control": True} for i, t in enumerate(special)],
+    }

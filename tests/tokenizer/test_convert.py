@@ -107,19 +107,19 @@ def test_vocab_and_merges_files_saved_on_windows(tmp_path, llama_ids):
 def test_token_types_and_fillers(tmp_path):
     tokenizer = byte_level_tokenizer()
     tokenizer.add_tokens(["<|forgot|>", "<unused0>", "\u2581\u2581", "<think>"])
-    save(tokenizer, tmp_path, added_tokens_decoder={"306": {"content": "<late>", "special": True}})
+    save(tokenizer, tmp_path, added_tokens_decoder={"305": {"content": "<late>", "special": True}})
     metadata = converted(tmp_path, size=307)
     assert metadata["tokens"][300:] == [
         "<|endoftext|>",
         "<|forgot|>",
         "<unused0>",
-        "  ",
+        "\u2581\u2581",
         "<think>",
-        "[PAD305]",
         "<late>",
+        "[PAD306]",
     ]
-    assert metadata["token_type"][299:] == [1, 3, 3, 3, 4, 4, 5, 3]
-    assert "<late>" in convert_tokenizer(tmp_path, {}, size=306)[1][0]
+    assert metadata["token_type"][299:] == [1, 3, 4, 4, 4, 4, 3, 5]
+    assert "<late>" in convert_tokenizer(tmp_path, {}, size=305)[1][0]
     with pytest.raises(BlockscaleError, match="ids up to 299, but the model has only 256"):
         converted(tmp_path, size=256)
 
@@ -136,7 +136,7 @@ def test_special_ids_and_the_start_token(tmp_path, llama_ids):
     save(tokenizer, tmp_path, pad_token={"content": "<pad>"}, unk_token=None)
     metadata = converted(tmp_path, {"eos_token_id": [300, 302], "pad_token_id": 0, "unk_token_id": -1})
     ids = {key: value for key, value in metadata.items() if key.endswith("_id")}
-    assert ids == {"bos_token_id": 301, "eos_token_id": 300, "padding_token_id": 302}
+    assert ids == {"bos_token_id": 301, "eos_token_id": 300, "eot_token_id": 302, "padding_token_id": 302}
     assert llama_ids(tmp_path) == tokenizer.encode(PROBE).ids
 
 
@@ -145,18 +145,19 @@ def test_special_ids_and_the_start_token(tmp_path, llama_ids):
 )
 def test_sentencepiece_model(options, tmp_path, llama_ids):
     (tmp_path / "tokenizer.model").write_bytes(sentencepiece_model(**options))
+    (tmp_path / "tokenizer_config.json").write_text('{"add_bos_token": true}')
     original = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_model(**options))
     assert llama_ids(tmp_path, PROBE + "<b>") == original.encode(PROBE + "<b>", add_bos=True)
     metadata = converted(tmp_path)
     assert metadata["scores"][10:] == [*map(original.get_score, range(10, 470)), *[-10000] * 130]
-    assert convert_tokenizer(tmp_path, {})[1] == []
+    assert convert_tokenizer(tmp_path, {})[1:] == ([], [])
 
 
 def test_a_unigram_model_is_announced(tmp_path):
     (tmp_path / "tokenizer.model").write_bytes(
         sentencepiece_model(model_type="unigram", hard_vocab_limit=False)
     )
-    assert "tokens may differ" in convert_tokenizer(tmp_path, {})[1][0]
+    assert "an algorithm other than BPE" in convert_tokenizer(tmp_path, {})[2][0]
 
 
 @pytest.mark.parametrize("kind", [transformers.LlamaTokenizer, transformers.GemmaTokenizer])
@@ -196,6 +197,7 @@ def test_chat_templates_in_every_place(tmp_path):
         ("tokenizer.json", "version https://git-lfs.github.com/spec/v1\n", "git-lfs pointer"),
         ("tokenizer.json", '{"model": {"vocab"', "not valid JSON"),
         ("tokenizer.json", '{"model": {"type": "WordPiece"}}', "convert_hf_to_gguf.py"),
+        ("tekken.json", '{"config": {}, "vocab": [{"token_bytes": 1}]}', "tekken.json: the vocabulary"),
         ("tokenizer.model", "IQ== 0\nIg== 1\n", "not a whole SentencePiece model"),
     ],
 )

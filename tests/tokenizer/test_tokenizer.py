@@ -1,47 +1,34 @@
 """The tokenizer built from GGUF metadata gives the original's ids, and llama.cpp's."""
 
 import random
+import tracemalloc
 import unicodedata
 
 import pytest
 import sentencepiece
+import transformers
 from llama_logits import llama_token_ids
 from tiny_tokenizers import TEXT, UNSEEN_TEXT, byte_level_tokenizer, sentencepiece_model
+from tokenizer_cases import random_text
+from tokenizers import AddedToken, normalizers, pre_tokenizers
 from tokenizers import Tokenizer as Original
 
 from blockscale import BlockscaleError
+from blockscale.evaluation.chunks import read_chunks
 from blockscale.files.gguf.writer import lay_out
 from blockscale.files.hub import resolve_source
 from blockscale.files.model import Model, Value, ValueType
+from blockscale.progress import Observer
 from blockscale.tokenizer.byte_level_codec import RULES
 from blockscale.tokenizer.convert import convert_tokenizer
 from blockscale.tokenizer.tokenizer import Detokenizer, Tokenizer
 
 PROBE = TEXT + UNSEEN_TEXT
-ODD = [
-    " ",
-    "  ",
-    "\n",
-    "\r\n",
-    "\t",
-    "\u00a0",
-    "\u3000",
-    "\u200d",
-    "\u0301",
-    "'s",
-    "'LL",
-    "007",
-    "٣",
-    "½",
-    "<",
-]
 
 
 def random_texts(count):
     rng = random.Random(0)
-    for _ in range(count):
-        starts = rng.choices(range(len(PROBE)), k=rng.randrange(12))
-        yield "".join(rng.choice([PROBE[i : i + rng.randrange(12)], rng.choice(ODD)]) for i in starts)
+    return (random_text(rng) for _ in range(count))
 
 
 def converted(folder, size=600, **options):
@@ -132,6 +119,69 @@ def test_blocks_give_the_ids_of_the_whole_text(kind, byte_level):
     parts = list(tokenizer.encode_blocks(text[i : i + 7] for i in range(0, len(text), 7)))
     assert len(parts) > 10
     assert [token for part in parts for token in part] == tokenizer.encode(text)
+
+
+@pytest.fixture(params=["qwen2", "tekken", "first", "always", "legacy"])
+def with_original(request, tmp_path):
+    """Our tokenizer and that of `tokenizers`, with added tokens, and NFC or a space before the text."""
+    if request.param in RULES:
+        original = byte_level_tokenizer(RULES[request.param][0], size=540)
+        original.normalizer = normalizers.NFC()
+    else:
+        (tmp_path / "tokenizer.model").write_bytes(sentencepiece_model())
+        original = transformers.TokenizersBackend.from_pretrained(tmp_path).backend_tokenizer
+        if request.param != "legacy":
+            original.normalizer = None
+            original.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=request.param, split=False)
+    original.add_special_tokens(["<|a|>", "<|a|>b"])
+    original.add_tokens([AddedToken("sacks of", normalized=False)])
+    original.save(str(tmp_path / "tokenizer.json"))
+    return Tokenizer(converted(tmp_path)), original
+
+
+def test_blocks_may_end_anywhere(with_original):
+    tokenizer, original = with_original
+    rng = random.Random(0)
+    for _ in range(60):
+        text = "".join(random_text(rng, ["<|a|>", "<|a|>b", "sacks of"]) for _ in range(4))
+        step = rng.randrange(1, 30)
+        parts = tokenizer.encode_blocks((text[i : i + step] for i in range(0, len(text), step)), special=True)
+        assert [token for part in parts for token in part] == original.encode(text).ids, (text, step)
+
+
+@pytest.mark.parametrize(
+    "pieces", [["weigh", "miller", "e", "s"], ["水車", "小屋", "で"], ["水車小屋。" * 9, "\n\n"], [" "]]
+)
+def test_text_with_no_spaces_is_streamed(with_original, pieces):
+    tokenizer, original = with_original
+    text = "".join(random.Random(0).choices(pieces, k=9000))[:9000]
+    blocks = iter([text[i : i + 1000] for i in range(0, len(text), 1000)])
+    stream = tokenizer.encode_blocks(blocks)
+    first = next(filter(None, stream))
+    assert blocks.__length_hint__() > 1
+    ids = first + [token for part in stream for token in part]
+    assert ids == tokenizer.encode(text) == original.encode(text).ids
+
+
+def test_the_first_chunks_of_a_huge_word_take_little_memory(byte_level):
+    (byte_level / "text").write_text("weigh" * 200_000)
+    tokenizer = Tokenizer(converted(byte_level))
+    tracemalloc.start()
+    chunks = read_chunks(tokenizer, byte_level / "text", 64, 2, Observer())
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert chunks.ravel().tolist() == byte_level_tokenizer(size=540).encode("weigh" * 1000).ids[:128]
+    assert peak < 20e6  # merging the whole word takes over 200 MB
+
+
+@pytest.mark.parametrize(("others", "ends"), [([], True), (["<|return|>", "<|call|>"], False)])
+def test_a_file_with_no_list_of_end_tokens_goes_by_names(others, ends, tmp_path):
+    original = byte_level_tokenizer()
+    original.add_special_tokens(["<|end|>", *others])
+    original.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = Tokenizer(converted(tmp_path))
+    stops = {tokenizer.tokens[token] for token in tokenizer.stop_tokens}
+    assert stops == {"<|endoftext|>", *others, *["<|end|>"] * ends}
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.checkpoint_text import read_json, read_text
-from blockscale.tokenizer.tokenizer_json import Json, merge_pairs, stages, token_ids
-from blockscale.tokenizer.vocabulary import Token, Vocabulary
+from blockscale.tokenizer.source import Source
+from blockscale.tokenizer.tokenizer_json import Json, merge_pairs, token_ids
 
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -34,57 +34,58 @@ SPLITTING_RULES: dict[str, tuple[str, ...]] = {
         *(f"{word}{_CONTRACTIONS}?" for word in _CASED_WORDS), _DIGIT + "{1,3}", _SYMBOLS + r"[\r\n/]*"
     ),
 }
-# With vocab.json and merges.txt alone, the rules are in transformers' class for the tokenizer or model.
-RULES_OF_CLASS = {
-    "gpt2": "gpt-2",
-    "qwen2": "qwen2",
-    "qwen3": "qwen2",
-    "qwen3moe": "qwen2",
-    "qwen35": "qwen35",
-    "qwen35moe": "qwen35",
+
+# Tokens spell a visible byte as its Latin-1 character, and the others as U+0100 onwards.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+SPELLING = {byte: chr(byte) for byte in _VISIBLE} | {
+    byte: chr(0x100 + index) for index, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
 }
 
 
-def is_byte_level(definition: Json) -> bool:
-    return any(stage.get("type") == "ByteLevel" for stage in stages(definition.get("pre_tokenizer")))
+def spelled(data: bytes) -> str:
+    return data.decode("latin-1").translate(SPELLING)
 
 
-def from_tokenizer_json(path: Path, definition: Json, pre: str | None) -> Vocabulary:
-    rules = tuple(rule for stage in stages(definition["pre_tokenizer"]) for rule in _rules_of(stage))
-    recognised = next((name for name, known in SPLITTING_RULES.items() if known == rules), None)
-    pre = pre or recognised
-    if pre is None:
-        raise _unknown_rules(path)
-    model = definition["model"]
-    ids = token_ids(path, model.get("vocab"))
-    vocabulary = _vocabulary(pre, ids, merge_pairs(path, model.get("merges"), ids))
-    if recognised and pre != recognised:
-        vocabulary.notes.append(
-            f"{path.name} has the splitting rules of {recognised}, but --tokenizer-pre makes them {pre}; "
-            "llama.cpp refuses a name that it does not know"
-        )
-    # NFC leaves nearly all text as it is.
-    if any(stage.get("type") != "NFC" for stage in stages(definition.get("normalizer"))):
-        vocabulary.notes.append(f"{path.name} normalizes text, which llama.cpp does not: tokens may differ")
-    return vocabulary
+def splitters_for(patterns: tuple[str, ...], prefix_space: bool = False) -> list[Json]:
+    """A pre-tokenizer's stages."""
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": False}
+    if patterns == (_GPT2,):
+        return [to_bytes | {"use_regex": True}]
+    split = {"type": "Split", "behavior": "Isolated", "invert": False}
+    return [
+        *(split | {"pattern": {"Regex": pattern}} for pattern in patterns),
+        to_bytes | {"use_regex": False},
+    ]
 
 
-def from_vocab_and_merges(folder: Path, class_name: str, pre: str | None) -> Vocabulary:
+def recognised_rules(splitters: list[Json]) -> str | None:
+    rules = tuple(rule for stage in splitters for rule in _rules_of(stage))
+    return next((name for name, known in SPLITTING_RULES.items() if known == rules), None)
+
+
+def from_vocab_and_merges(folder: Path) -> Source:
+    """These files have no splitting rules."""
     vocab, merges = folder / "vocab.json", folder / "merges.txt"
-    family = class_name.lower().replace("_", "").partition("tokenizer")[0]
-    pre = pre or RULES_OF_CLASS.get(family)
-    if pre is None:
-        raise _unknown_rules(vocab)
-    lines = [line.strip(" \t") for line in read_text(merges).split("\n")]
-    lines = [line for line in lines if line and not line.startswith("#version")]
     ids = token_ids(vocab, read_json(vocab))
-    return _vocabulary(pre, ids, merge_pairs(merges, lines, ids))
+    return Source(vocab, ids, merge_pairs(merges, merge_lines(merges), ids), splitters=splitters_for(()))
+
+
+def merge_lines(path: Path) -> list[str]:
+    lines = [line.strip(" \t") for line in read_text(path).split("\n")]
+    return [line for line in lines if line and not line.startswith("#version")]
+
+
+def unknown_rules(path: Path) -> BlockscaleError:
+    return BlockscaleError(
+        f"{path}: the tokenizer's splitting rules are not recognised (known: {', '.join(SPLITTING_RULES)}); "
+        "give llama.cpp's name for them with --tokenizer-pre"
+    )
 
 
 def _rules_of(stage: Json) -> tuple[str | None, ...]:
     """None stands for a rule that no known set has."""
     match stage:
-        case {"type": "ByteLevel", "add_prefix_space": False}:
+        case {"type": "ByteLevel"}:
             return (_GPT2,) if stage.get("use_regex", True) else ()
         case {"type": "Digits", "individual_digits": True}:
             return (_DIGIT,)
@@ -97,17 +98,3 @@ def _rules_of(stage: Json) -> tuple[str | None, ...]:
         }:
             return (pattern.replace("\r", r"\r").replace("\n", r"\n"),)
     return (None,)
-
-
-def _vocabulary(pre: str, ids: dict[str, int], pairs: list[tuple[str, str]]) -> Vocabulary:
-    tokens = {token_id: Token(text) for text, token_id in ids.items()}
-    # A space parts the halves, so one inside a half takes its byte-level form.
-    merges = [" ".join(half.replace(" ", "\u0120") for half in pair) for pair in pairs]
-    return Vocabulary("gpt2", pre, tokens, merges)
-
-
-def _unknown_rules(path: Path) -> BlockscaleError:
-    return BlockscaleError(
-        f"{path}: the tokenizer's splitting rules are not recognised (known: {', '.join(SPLITTING_RULES)}); "
-        "give llama.cpp's name for them with --tokenizer-pre"
-    )

@@ -21,6 +21,13 @@ def chat_template_metadata(folder: Path, settings: Json) -> Metadata:
     return metadata
 
 
+def ignored_template_notes(folder: Path, settings: Json) -> list[str]:
+    older, used = settings.get("chat_template"), _read(folder, settings).get("default")
+    if isinstance(older, str) and older and older.strip() != (used or "").strip():
+        return ["ignored the chat template in tokenizer_config.json, as transformers does: .jinja files win"]
+    return []
+
+
 def _read(folder: Path, settings: Json) -> dict[str, str]:
     """By name. As in transformers, .jinja files win over tokenizer_config.json."""
     files = {"default": folder / "chat_template.jinja"}

@@ -1,19 +1,25 @@
 """A checkpoint's tokenizer as GGUF metadata."""
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.checkpoint_text import read_optional_json
 from blockscale.files.model import Metadata, Value, ValueType
-from blockscale.tokenizer import byte_level, sentencepiece, special
-from blockscale.tokenizer.chat_template import chat_template_metadata
+from blockscale.tokenizer.byte_level_codec import RULES
+from blockscale.tokenizer.chat_template import chat_template_metadata, ignored_template_notes
+from blockscale.tokenizer.folder import read_settings, read_source
+from blockscale.tokenizer.ignored_files import ignored_file_notes
+from blockscale.tokenizer.keys import key_warnings, suspected_settings, unobeyed_settings
+from blockscale.tokenizer.probe import Probe, Unreadable
+from blockscale.tokenizer.source import Source
+from blockscale.tokenizer.special import special_entries
+from blockscale.tokenizer.template_tokens import template_tokens_metadata
+from blockscale.tokenizer.token_list import stage_entries, token_entries
 from blockscale.tokenizer.tokenizer_json import Json
-from blockscale.tokenizer.vocabulary import LOOKS_SPECIAL, Token, Vocabulary
-from blockscale.words import some_of
+from blockscale.tokenizer.vocabulary import PREFIX, STOP_TEXTS_KEY
 
-PREFIX = "tokenizer.ggml."
+_SCHEME = PREFIX + "metaspace.prepend_scheme"
 
 
 def convert_tokenizer(
@@ -32,103 +38,71 @@ def convert_tokenizer(
     if pre is not None and not re.fullmatch(r"[\w.-]+", pre):
         raise BlockscaleError(f"--tokenizer-pre takes a name such as qwen2 or llama-bpe, not {pre!r}")
     definition = read_optional_json(folder / "tokenizer.json")
-    settings = read_optional_json(folder / "special_tokens_map.json")
-    settings |= read_optional_json(folder / "tokenizer_config.json")
-    class_name = str(settings.get("tokenizer_class") or config.get("model_type"))
-    vocabulary = _read_vocabulary(folder, definition, class_name, pre)
-    if pre is not None and vocabulary.pre != pre:
-        vocabulary.notes.append("--tokenizer-pre has no effect on a SentencePiece tokenizer")
-    tokens = _token_list(folder, vocabulary, special.added_tokens(folder, definition, settings), size)
+    # A multimodal model's own type chooses the tokenizer's class, and `config` has its text model's.
+    whole_config = config | read_optional_json(folder / "config.json")
+    source, settings = read_source(folder, definition, read_settings(folder), whole_config)
+    size = size or len(source.ids)
+    generation_path = folder / "generation_config.json"
+    generation = read_optional_json(generation_path)
+    configs = [generation, config] if generation_path.exists() else [config]
+    if not generation_path.exists() and whole_config.get("eos_token_id") is not None:
+        configs.insert(0, whole_config)
 
-    framing = special.framing_tokens(definition)
-    named = {f"{role}_token": text for role, text in framing.items()}
-    named |= {key: value for key, value in settings.items() if value is not None}
-    own_ids = {f"{role}_token_id": token_id for role, token_id in vocabulary.special_ids.items()}
-    configs = [config, read_optional_json(folder / "generation_config.json"), own_ids]
-    ids = special.special_ids(tokens, named, configs)
-    for token_id in ids.values():
-        if LOOKS_SPECIAL.fullmatch(tokens[token_id].text):
-            tokens[token_id] = Token.added(tokens[token_id].text, special=True)
-
-    # llama.cpp's default for the start token varies with the tokenizer, so it is always stated.
-    bare_sentencepiece = vocabulary.merges is None and not definition
-    flags = {
-        "add_space_prefix": (space_prefix, settings.get("add_prefix_space"), vocabulary.space_prefix),
-        "add_bos_token": (
-            settings.get("add_bos_token"),
-            "bos" in framing or (bare_sentencepiece and "bos" in ids),
-        ),
-        "add_eos_token": (settings.get("add_eos_token"), "eos" in framing or None),
-    }
-    entries = _vocabulary_entries(vocabulary, tokens)
-    entries |= {f"{special.ROLES[role]}_token_id": Value(ValueType.UINT32, i) for role, i in ids.items()}
-    for key, opinions in flags.items():
-        if stated := [opinion for opinion in opinions if isinstance(opinion, bool)]:
-            entries[key] = Value(ValueType.BOOL, stated[0])
-    metadata = {PREFIX + key: value for key, value in entries.items()} | chat_template_metadata(
-        folder, settings
-    )
+    stages, unmerged = stage_entries(source, pre)
+    if space_prefix is not None or (source.is_byte_level and settings.get("add_prefix_space") is False):
+        stages["add_space_prefix"] = Value(ValueType.BOOL, bool(space_prefix))
+    special = special_entries(source, definition, settings, configs, size)
+    with_roles = [entry.value for key, entry in special.items() if key.endswith("_id")]
+    entries = stages | token_entries(source, size, with_roles) | special
+    metadata = {PREFIX + key: value for key, value in entries.items()}
+    metadata |= chat_template_metadata(folder, settings) | _stop_texts(source, generation)
+    metadata |= template_tokens_metadata(metadata, settings)
     _require_unicode(folder, metadata)
-    return metadata, vocabulary.notes, vocabulary.warnings
+
+    source.warnings += key_warnings(source, definition, settings)
+    _check(source, metadata, unobeyed_settings(source, settings, size), unmerged)
+    notes = [*ignored_file_notes(source, settings), *ignored_template_notes(folder, settings), *source.notes]
+    return metadata, notes, source.warnings
 
 
-def _read_vocabulary(folder: Path, definition: Json, class_name: str, pre: str | None) -> Vocabulary:
-    path = folder / "tokenizer.json"
-    model = definition.get("model")
-    # Files from early versions of tokenizers give no type.
-    is_bpe = isinstance(model, dict) and model.get("type", "BPE") == "BPE"
-    if is_bpe and byte_level.is_byte_level(definition):
-        return byte_level.from_tokenizer_json(path, definition, pre)
-    if (folder / "tokenizer.model").exists():
-        return sentencepiece.from_model_file(folder / "tokenizer.model")
-    if is_bpe and definition["model"].get("byte_fallback"):
-        return sentencepiece.from_tokenizer_json(path, definition)
-    if path.exists():
-        raise BlockscaleError(
-            f"{path} is neither byte-level BPE nor BPE with byte fallback; "
-            "convert the model with llama.cpp's convert_hf_to_gguf.py, then quantize that GGUF"
+def _stop_texts(source: Source, generation: Json) -> Metadata:
+    given = generation.get("stop_strings")
+    texts = [
+        text for text in (given if isinstance(given, list) else [given]) if isinstance(text, str) and text
+    ]
+    if not texts:
+        return {}
+    source.notes.append("llama.cpp does not read stop_strings from a GGUF; give them with each request")
+    return {STOP_TEXTS_KEY: Value(ValueType.ARRAY, texts, ValueType.STRING)}
+
+
+def _check(source: Source, metadata: Metadata, unobeyed: list[str], unmerged: list[str]) -> None:
+    """Say how the metadata's ids differ from the source's: by the setting, and by a text that shows it."""
+    differences = []
+    if unmerged:
+        unobeyed = [*unobeyed, f"ignore_merges={str(bool(source.options.get('ignore_merges'))).lower()}"]
+    try:
+        # A name from --tokenizer-pre may be one that only llama.cpp has rules for.
+        if metadata[PREFIX + "pre"].value in RULES:
+            probe = Probe(source, unmerged, len(metadata[PREFIX + "tokens"].value))
+            differences = probe.differences(metadata)
+            without_scheme = {key: entry for key, entry in metadata.items() if key != _SCHEME}
+            if _SCHEME in metadata and not differences and (spaced := probe.differences(without_scheme)):
+                source.notes.append(
+                    "llama.cpp, unlike blockscale, puts a space at the start and after every special token: "
+                    f"there {spaced[0]}"
+                )
+    except Unreadable as error:
+        source.warnings.append(
+            f"the tokens were not checked, since tokenizers rejects {source.path.name}: {error}"
         )
-    if (folder / "vocab.json").exists():
-        return byte_level.from_vocab_and_merges(folder, class_name, pre)
-    raise BlockscaleError(
-        f"{folder} has no tokenizer; copy in the model's tokenizer.json, tokenizer.model, "
-        "or vocab.json and merges.txt, with its tokenizer_config.json"
-    )
-
-
-def _token_list(
-    folder: Path, vocabulary: Vocabulary, added: dict[int, Token], size: int | None
-) -> list[Token]:
-    if not vocabulary.tokens:
-        raise BlockscaleError(f"{folder}: the tokenizer has no tokens; download its files again")
-    size = size or len(vocabulary.tokens)
-    if (last := max(vocabulary.tokens.keys() - added.keys(), default=0)) >= size:
-        raise BlockscaleError(
-            f"{folder}: the tokenizer has ids up to {last}, but the model has only {size} embeddings; "
-            "use the tokenizer that belongs to this model"
-        )
-    if beyond := [token.text for token_id, token in added.items() if token_id >= size]:
-        vocabulary.notes.append(f"left out added tokens beyond the first {size}: {some_of(beyond)}")
-    known = vocabulary.tokens | added
-    tokens = [known.get(token_id) or Token.filler(token_id) for token_id in range(size)]
-
-    # llama.cpp aborts on a repeated text. An added token is matched first, so that one keeps it.
-    owner = {known[i].text: i for i in (*vocabulary.tokens, *added) if i < size}
-    return [token if owner.get(token.text, i) == i else Token.filler(i) for i, token in enumerate(tokens)]
-
-
-def _vocabulary_entries(vocabulary: Vocabulary, tokens: Sequence[Token]) -> Metadata:
-    entries = {
-        "model": Value(ValueType.STRING, vocabulary.model),
-        "pre": Value(ValueType.STRING, vocabulary.pre),
-        "tokens": Value(ValueType.ARRAY, [token.text for token in tokens], ValueType.STRING),
-        "token_type": Value(ValueType.ARRAY, [int(token.type) for token in tokens], ValueType.INT32),
-    }
-    if vocabulary.merges is None:
-        entries["scores"] = Value(ValueType.ARRAY, [token.score for token in tokens], ValueType.FLOAT32)
-    else:
-        entries["merges"] = Value(ValueType.ARRAY, vocabulary.merges, ValueType.STRING)
-    return entries
+    if differences and not unobeyed:
+        unobeyed = suspected_settings(source)
+    if unobeyed or differences:
+        causes = [f"a GGUF cannot express {', '.join(unobeyed)}"] if unobeyed else []
+        shown = dict.fromkeys(map(str, differences[:1] + differences[-1:]))
+        lead = f"the tokens {'differ' if differences else 'may differ'} from those of {source.path.name}"
+        source.warnings.append(f"{lead}: {'; '.join([*causes, *shown])}")
 
 
 def _require_unicode(folder: Path, metadata: Metadata) -> None:

@@ -1,89 +1,86 @@
-"""SentencePiece vocabularies, from tokenizer.model or from a tokenizer.json with byte fallback."""
+"""A tokenizer.model, and the stages that transformers builds from it."""
 
 import re
 import struct
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.checkpoint_text import read_bytes
-from blockscale.tokenizer.tokenizer_json import Json, merge_pairs, stages, token_ids
-from blockscale.tokenizer.vocabulary import SPACE_MARK, Token, TokenType, Vocabulary
+from blockscale.tokenizer.source import Added, Source
+from blockscale.tokenizer.tokenizer_json import Json
+from blockscale.tokenizer.vocabulary import SPACE_MARK, TokenType
 
 # Field numbers in sentencepiece_model.proto: of the model, a piece, the trainer and the normalizer.
 PIECES, TRAINER, NORMALIZER = 1, 2, 3
 TEXT, SCORE, TYPE = 1, 2, 3
-ALGORITHM, BYTE_FALLBACK = 3, 35
-SPECIAL_IDS = {"unk": (40, 0), "bos": (41, 1), "eos": (42, 2)}  # field and default
-CHARACTER_MAP, DUMMY_PREFIX = 2, 3
+ALGORITHM, SPACE_AS_SUFFIX, BYTE_FALLBACK = 3, 24, 35
+SPECIAL_IDS = {"bos": (41, 1), "eos": (42, 2), "unk": (40, 0)}  # field and default
+CHARACTER_MAP, DUMMY_PREFIX, SQUEEZE_SPACES, MARK_SPACES = 2, 3, 4, 5
 BPE = 2
 
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+MARKING_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
+PREPENDING_SPACE = {"type": "Prepend", "prepend": SPACE_MARK}
+# Before a Metaspace stage, which adds no second space, this has the same effect.
+DOUBLING_SPACE = {"type": "Replace", "pattern": {"Regex": rf"\A{SPACE_MARK}"}, "content": 2 * SPACE_MARK}
 
 
-def from_model_file(path: Path) -> Vocabulary:
+def metaspace(scheme: str) -> Json:
+    return {"type": "Metaspace", "replacement": SPACE_MARK, "prepend_scheme": scheme, "split": False}
+
+
+def from_model_file(path: Path, *, legacy: bool) -> Source:
+    """With `legacy`, the text after an added token gains a space, as the start of the text does."""
+    with _parsing(path) as data:
+        pieces, settings = [], {}
+        for number, value in _fields(data):
+            if number == PIECES:
+                pieces.append(dict(_fields(value)))
+            elif number in (TRAINER, NORMALIZER):
+                settings[number] = dict(_fields(value))
+        # The settings follow the pieces, so a file cut between two pieces fails here.
+        trainer, normalizer = settings[TRAINER], settings[NORMALIZER]
+        texts = [str(piece[TEXT], "utf-8") for piece in pieces]
+        source = Source(path, {text: token for token, text in enumerate(texts)}, [])
+        source.scores = [struct.unpack("<f", piece.get(SCORE, bytes(4)))[0] for piece in pieces]
+        source.symbols = [
+            Added(text, special=piece[TYPE] == TokenType.CONTROL)
+            for text, piece in zip(texts, pieces, strict=True)
+            if piece.get(TYPE) in (TokenType.CONTROL, TokenType.USER_DEFINED)
+        ]
+        roles = {role: trainer.get(*field) for role, field in SPECIAL_IDS.items()}
+        source.names = {f"{role}_token": texts[token] for role, token in roles.items() if token < len(texts)}
+    source.options = {"byte_fallback": bool(trainer.get(BYTE_FALLBACK))}
+    source.normalizers = [MARKING_SPACES]
+    if normalizer.get(DUMMY_PREFIX, True):
+        source.normalizers += [DOUBLING_SPACE] * legacy
+        source.splitters = [metaspace("always" if legacy else "first")]
+    unobeyed = {
+        "an algorithm other than BPE": trainer.get(ALGORITHM) != BPE,
+        "treat_whitespace_as_suffix": trainer.get(SPACE_AS_SUFFIX),
+        "a normalization rule": normalizer.get(CHARACTER_MAP),
+        "remove_extra_whitespaces": normalizer.get(SQUEEZE_SPACES, True),
+        "escape_whitespaces=false": not normalizer.get(MARK_SPACES, True),
+    }
+    source.unobeyed = [name for name, is_set in unobeyed.items() if is_set]
+    return source
+
+
+def piece_texts(path: Path) -> list[str]:
+    with _parsing(path) as data:
+        return [str(next(_fields(value))[1], "utf-8") for number, value in _fields(data) if number == PIECES]
+
+
+@contextmanager
+def _parsing(path: Path) -> Iterator[bytes]:
     data = read_bytes(path)
     try:
-        return _parse_model(path, data)
-    except (ValueError, TypeError, IndexError, KeyError, struct.error) as error:
+        yield data
+    except (ValueError, TypeError, IndexError, KeyError, StopIteration, struct.error) as error:
         raise BlockscaleError(f"{path} is not a whole SentencePiece model; download it again") from error
-
-
-def from_tokenizer_json(path: Path, definition: Json) -> Vocabulary:
-    model = definition["model"]
-    ids = token_ids(path, model.get("vocab"))
-    pairs = merge_pairs(path, model.get("merges"), ids)
-    # llama.cpp merges the pair whose result scores highest, so a token scores minus its first merge's rank.
-    ranks: dict[str, int] = {}
-    for left, right in pairs:
-        ranks.setdefault(left + right, len(ranks))
-
-    def type_of(text: str) -> TokenType:
-        if text == model.get("unk_token"):
-            return TokenType.UNKNOWN
-        return TokenType.BYTE if BYTE_TOKEN.fullmatch(text) else TokenType.NORMAL
-
-    tokens = {i: Token(text, type_of(text), -float(ranks.get(text, len(ranks)))) for text, i in ids.items()}
-    unknown = [i for i, token in tokens.items() if token.type == TokenType.UNKNOWN]
-    preparation = [*stages(definition.get("normalizer")), *stages(definition.get("pre_tokenizer"))]
-    space_prefix = any(map(_prepends_space, preparation))
-    special_ids = {"unk": unknown[0]} if unknown else {}
-    return Vocabulary("llama", "default", tokens, space_prefix=space_prefix, special_ids=special_ids)
-
-
-def _prepends_space(stage: Json) -> bool:
-    if stage.get("type") == "Metaspace":
-        return stage.get("prepend_scheme") != "never" and stage.get("add_prefix_space") is not False
-    return stage.get("prepend") == SPACE_MARK
-
-
-def _parse_model(path: Path, data: bytes) -> Vocabulary:
-    tokens: dict[int, Token] = {}
-    settings: dict[int, dict[int, Any]] = {}
-    for number, value in _fields(data):
-        if number == PIECES:
-            tokens[len(tokens)] = _token(dict(_fields(value)))
-        elif number in (TRAINER, NORMALIZER):
-            settings[number] = dict(_fields(value))
-    # The settings follow the pieces, so a file cut between two pieces fails here.
-    trainer, normalizer = settings[TRAINER], settings[NORMALIZER]
-
-    vocabulary = Vocabulary("llama", "default", tokens, space_prefix=bool(normalizer.get(DUMMY_PREFIX, True)))
-    vocabulary.special_ids = {role: trainer.get(*field) for role, field in SPECIAL_IDS.items()}
-    if trainer.get(ALGORITHM) != BPE or not trainer.get(BYTE_FALLBACK) or normalizer.get(CHARACTER_MAP):
-        vocabulary.notes.append(
-            f"{path.name} is not plain BPE with byte fallback, as llama.cpp assumes: tokens may differ"
-        )
-    return vocabulary
-
-
-def _token(piece: dict[int, Any]) -> Token:
-    text = str(piece[TEXT], "utf-8")
-    kind = TokenType(piece.get(TYPE, TokenType.NORMAL))
-    if kind == TokenType.USER_DEFINED:
-        return Token.added(text, special=False)
-    return Token(text, kind, *struct.unpack("<f", piece.get(SCORE, bytes(4))))
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, Any]]:

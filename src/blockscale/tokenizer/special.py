@@ -1,65 +1,121 @@
-"""Added tokens, and the tokens that have a role: start, end, padding and so on."""
+"""The tokens that have a role: those around a text, those that end generation, padding and so on."""
 
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator
 
-from blockscale.files.checkpoint_text import read_optional_json
-from blockscale.tokenizer.tokenizer_json import Json, is_token_id, malformed, stages, token_ids
-from blockscale.tokenizer.vocabulary import Token
+from blockscale.files.model import Metadata, Value, ValueType
+from blockscale.tokenizer.source import Source
+from blockscale.tokenizer.tokenizer_json import Json, is_token_id, malformed, stages
+from blockscale.words import some_of
 
 # transformers' names, and GGUF's (with its spelling).
 ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}
+_SIDES = {"bos": "start", "eos": "end"}
 
 
-def added_tokens(folder: Path, definition: Json, settings: Json) -> dict[int, Token]:
-    """Three files may list them. tokenizer.json has the last word."""
-    path = folder / "added_tokens.json"
-    tokens = {i: Token.added(text, False) for text, i in token_ids(path, read_optional_json(path)).items()}
-
-    by_id = settings.get("added_tokens_decoder") or {}
-    if not isinstance(by_id, dict) or not all(key.isdecimal() and len(key) < 10 for key in by_id):
-        raise malformed(folder / "tokenizer_config.json", "added_tokens_decoder")
-    for key, entry in by_id.items():
-        tokens[int(key)] = _added_token(folder / "tokenizer_config.json", entry)
-
-    listed = definition.get("added_tokens") or []
-    if not isinstance(listed, list) or not all(
-        isinstance(e, dict) and is_token_id(e.get("id")) for e in listed
-    ):
-        raise malformed(folder / "tokenizer.json", "added_tokens")
-    return tokens | {entry["id"]: _added_token(folder / "tokenizer.json", entry) for entry in listed}
+def named_text(setting: object) -> str | None:
+    match setting:
+        case str(text) | {"content": str(text)}:
+            return text
+    return None
 
 
-def _added_token(path: Path, entry: object) -> Token:
-    if not isinstance(entry, dict) or not isinstance(entry.get("content"), str):
-        raise malformed(path, "an added token")
-    return Token.added(entry["content"], bool(entry.get("special")))
+def special_entries(
+    source: Source, definition: Json, settings: Json, configs: list[Json], size: int
+) -> Metadata:
+    """The first of `configs` is the one that transformers generates by."""
+    id_of = {token.content: token_id for token_id, token in source.added.items() if token_id < size}
+    named = {role: id_of.get(named_text(settings.get(f"{role}_token")) or "") for role in ROLES}
+    ids = {role: token_id for role, token_id in named.items() if token_id is not None}
+
+    framing = _framing(source, definition, settings, ids)
+    for role, tokens in framing.items():
+        if len(tokens) > 1 or any(token_id >= size for token_id in tokens):
+            source.unobeyed.append(f"the tokens {tokens} at the {_SIDES[role]} of every text")
+        if tokens := [token_id for token_id in tokens if token_id < size]:
+            ids[role] = tokens[0]
+        framing[role] = tokens
+    for role in ROLES:
+        if given := [token_id for config in configs for token_id in _ids(config, role, size)]:
+            ids.setdefault(role, given[0])
+
+    entries = {f"{ROLES[role]}_token_id": Value(ValueType.UINT32, ids[role]) for role in ROLES if role in ids}
+    # llama.cpp's default for the start token varies with the tokenizer, so it is always stated.
+    entries["add_bos_token"] = Value(ValueType.BOOL, bool(framing["bos"]))
+    if framing["eos"] or "add_eos_token" in settings:
+        entries["add_eos_token"] = Value(ValueType.BOOL, bool(framing["eos"]))
+    return entries | _end_entries(source, list(dict.fromkeys(_ids(configs[0], "eos", size))), ids.get("eos"))
 
 
-def special_ids(tokens: Sequence[Token], settings: Json, configs: Sequence[Json]) -> dict[str, int]:
-    """By role: the token that the tokenizer's settings name, or else the first id that a config gives."""
-    id_of = {token.text: token_id for token_id, token in enumerate(tokens)}
+def _end_entries(source: Source, ends: list[int], eos: int | None) -> Metadata:
+    """llama.cpp has keys for three end tokens. The whole list is kept under the key that Ollama uses."""
 
-    def candidates(role: str) -> Iterator[object]:
-        match settings.get(f"{role}_token"):
-            case str(text) | {"content": str(text)}:
-                yield id_of.get(text)
-        for config in configs:
-            given = config.get(f"{role}_token_id")
-            yield from given if isinstance(given, list) else [given]
+    def spell(token_id: int) -> str:
+        return repr(source.added[token_id].content) if token_id in source.added else str(token_id)
 
-    found = {role: [i for i in candidates(role) if type(i) is int and 0 <= i < len(tokens)] for role in ROLES}
-    return {role: ids[0] for role, ids in found.items() if ids}
+    if not ends:
+        return {}
+    extras = [token_id for token_id in ends if token_id != eos]
+    entries = {
+        f"{role}_token_id": Value(ValueType.UINT32, token_id)
+        for role, token_id in zip(("eot", "eom"), extras, strict=False)
+    }
+    if more := [spell(token_id) for token_id in extras[2:]]:
+        source.notes.append(f"llama.cpp has room for three end tokens, and may write on past {some_of(more)}")
+    if eos is not None and eos not in ends:
+        source.notes.append(
+            f"the eos_token {spell(eos)} is not in the model's eos_token_id, so generation goes on past it, "
+            "as in transformers; llama.cpp stops there"
+        )
+    return entries | {"eos_token_ids": Value(ValueType.ARRAY, ends, ValueType.INT32)}
 
 
-def framing_tokens(definition: Json) -> dict[str, str]:
-    """What tokenizer.json puts before (bos) and after (eos) a text."""
-    framing = {}
-    for stage in stages(definition.get("post_processor")):
-        match stage:
-            case {"single": [{"SpecialToken": {"id": str(text)}}, _, *_]} | {"cls": [str(text), _]}:
-                framing["bos"] = text
-        match stage:
-            case {"single": [*_, _, {"SpecialToken": {"id": str(text)}}]} | {"sep": [str(text), _]}:
-                framing["eos"] = text
-    return framing
+def _ids(config: Json, role: str, size: int) -> Iterator[int]:
+    given = config.get(f"{role}_token_id")
+    return (i for i in (given if isinstance(given, list) else [given]) if is_token_id(i) and i < size)
+
+
+def _framing(source: Source, definition: Json, settings: Json, ids: dict[str, int]) -> dict[str, list[int]]:
+    """The ids before (bos) and after (eos) a text. Where there is a tokenizer.json, it alone decides."""
+    asked = {role: settings.get(f"add_{role}_token") for role in _SIDES}
+    if definition:
+        framing = _post_processed(source, definition)
+        for role, is_asked in asked.items():
+            if isinstance(is_asked, bool) and is_asked != bool(framing[role]):
+                source.notes.append(
+                    f"ignored add_{role}_token in tokenizer_config.json, as transformers does: "
+                    f"tokenizer.json puts {'no' if is_asked else 'a'} token at the {_SIDES[role]} of a text"
+                )
+        return framing
+    if asked["bos"] is None and "bos" in ids and source.path.name == "tekken.json":
+        asked["bos"] = True
+        source.notes.append("a text begins with the start token, as in transformers with mistral-common")
+    elif asked["bos"] is None and "bos" in ids and not source.is_byte_level:
+        source.notes.append(
+            "no start token is put before a text, as in transformers 5; if the model needs one, "
+            "set add_bos_token in tokenizer_config.json"
+        )
+    return {role: [ids[role]] if is_asked and role in ids else [] for role, is_asked in asked.items()}
+
+
+def _post_processed(source: Source, definition: Json) -> dict[str, list[int]]:
+    sequence: list[int | None] = [None]  # stands for the text
+    try:
+        for stage in stages(definition.get("post_processor")):
+            match stage:
+                case {"cls": [_, before], "sep": [_, after]}:
+                    sequence = [before, *sequence, after]
+                case {"single": pieces, "special_tokens": tokens}:
+                    parts = (
+                        tokens[p["SpecialToken"]["id"]]["ids"] if "SpecialToken" in p else sequence
+                        for p in pieces
+                    )
+                    sequence = [token_id for part in parts for token_id in part]
+            if sequence.count(None) != 1:
+                raise ValueError
+        text = sequence.index(None)
+    except (KeyError, TypeError, ValueError) as error:
+        raise malformed(source.path, "post_processor") from error
+    around = [token_id for token_id in sequence if token_id is not None]
+    if not all(map(is_token_id, around)):
+        raise malformed(source.path, "post_processor")
+    return {"bos": around[:text], "eos": around[text:]}

@@ -2,25 +2,36 @@
 
 import codecs
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from enum import Enum, auto
 from typing import Any
+
+from tokenizers import normalizers
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.gguf.cursor import encode_text
 from blockscale.files.model import Model, ValueType
 from blockscale.tokenizer.byte_level_codec import LLAMA3_FAMILY, RULES, ByteLevelCodec
+from blockscale.tokenizer.merging import Codec
 from blockscale.tokenizer.sentencepiece_codec import SentencePieceCodec
-from blockscale.tokenizer.vocabulary import TokenType
+from blockscale.tokenizer.vocabulary import SPACE_MARK, TokenType
 
 _END_OF_TURN = (
     "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>",
-    "<end_of_turn>", "<eos>", "<EOT>", "<\uff5cend\u2581of\u2581sentence\uff5c>",
+    "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<end_of_turn>", "<eos>", "<EOT>",
+    "<\uff5cend\u2581of\u2581sentence\uff5c>",
 )  # fmt: skip
 _SURROGATE = re.compile("[\ud800-\udfff]")
-# Before a space between letters, or after a lone line break that a letter follows.
-_CUT = re.compile(r"(?<=[^\W\d_])(?= [^\W\d_])|(?<=\S\n)(?=[^\W\d_])")
-_CUT_SEARCH = 2**12  # characters at the end of a block
-_LONGEST_UNCUT = 2**20
+_WINDOW = 2**13  # characters that are split and merged at a time
+
+
+class _Place(Enum):
+    """What lies before a piece of text."""
+
+    START = auto()
+    ADDED_TOKEN = auto()
+    TEXT = auto()
 
 
 class Tokenizer:
@@ -39,21 +50,20 @@ class Tokenizer:
         ordinary = by_type[TokenType.NORMAL]
         ordinary.update(self._user_defined)
 
-        sentencepiece = kind == "llama"
+        self._is_sentencepiece = sentencepiece = kind == "llama"
         self.bos = self._token_id("bos", 1 if sentencepiece else None)
         self.eos = self._token_id("eos", 2 if sentencepiece else None)
         adds_bos = self._value("add_bos_token", bool, sentencepiece or pre in LLAMA3_FAMILY)
         self.prefix = [self.bos] if adds_bos and self.bos is not None else []
         self.suffix = [self.eos] if self._value("add_eos_token", bool) and self.eos is not None else []
         self.space_prefix = sentencepiece and self._value("add_space_prefix", bool, True)
-        named = (self.control.get(text, self._user_defined.get(text)) for text in _END_OF_TURN)
-        closing = self.control.get("</s>")  # Gemma's user-defined one is the HTML tag
-        ends = (self.eos, self._token_id("eot"), self._token_id("eom"), closing, *named)
-        self.stop_tokens = frozenset(token for token in ends if token is not None)
+        self._scheme = self._value("metaspace.prepend_scheme", str)
+        self._nfc = self._value("normalizer.nfc", bool)
+        self.stop_tokens = self._stop_tokens()
 
         spelled = [by_type[TokenType.BYTE].get(f"<0x{byte:02X}>") for byte in range(256)]
         self._bytes = {token: bytes([byte]) for byte, token in enumerate(spelled) if token is not None}
-        self._codec: ByteLevelCodec | SentencePieceCodec
+        self._codec: Codec
         if sentencepiece:
             unknown = self._token_id("unknown", 0)
             fallback = [unknown if token is None else token for token in spelled]
@@ -68,53 +78,101 @@ class Tokenizer:
 
         `stand_ins` is a translation that is applied once the control tokens have been found.
         """
-        return self._encode(text, special, stand_ins, continued=False)
+        return self._encode_parts(self._parts(text, special, stand_ins), _Place.START)[0]
 
     def with_prefix(self, ids: list[int]) -> list[int]:
         return ids if ids[:1] == self.prefix else self.prefix + ids
 
     def encode_blocks(self, blocks: Iterable[str], *, special: bool = False) -> Iterator[list[int]]:
-        """The ids of a long text, a part at a time. It is cut only where that changes no token."""
-        added = "\0".join([*self._user_defined, *self.control])
-        text, continued = "", False
-        for block in blocks:
-            text += block
-            places = [match.start() for match in _CUT.finditer(text, max(0, len(text) - _CUT_SEARCH))]
-            pairs = ((place, text[place - 1 : place + 1]) for place in reversed(places))
-            safe = (place for place, pair in pairs if pair not in added and self._codec.can_cut(pair))
-            if cut := next(safe, len(text) if len(text) > _LONGEST_UNCUT else 0):
-                ids = self._encode(text[:cut], special, {}, continued)
-                continued = not ids or self._types[ids[-1]] in (TokenType.NORMAL, TokenType.BYTE)
-                text = text[cut:]
-                yield ids
-        yield self._encode(text, special, {}, continued)
+        """The ids of a long text, a part at a time. What later text could change is held back."""
+        # A user-defined token may end where a control token turns out to begin.
+        margin = 2 * max(map(len, [*self._user_defined, *self.control]), default=0)
+        text, place, enough = "", _Place.START, margin
+        for window in (window for block in blocks for window in _windows(block)):
+            text += window
+            if len(text) <= enough:
+                continue
+            parts, held = self._parts(text, special, {}), ""
+            while parts and len(held) < margin:
+                last, missing = parts.pop(), margin - len(held)
+                if isinstance(last, str) and len(last) > missing:
+                    parts.append(last[:-missing])
+                    last = last[-missing:]
+                held = (last if isinstance(last, str) else self.tokens[last]) + held
+            ids, rest, place = self._encode_parts(parts, place, is_whole=False)
+            text = rest + held
+            enough = 2 * len(text)  # so the time is linear, however much is held back
+            yield ids
+        yield self._encode_parts(self._parts(text, special, {}), place)[0]
 
     def token_bytes(self, token: int) -> bytes:
         """Nothing for a control token, or for a row that only pads the embedding."""
         token_type = self._types[token] if token < len(self.tokens) else TokenType.UNUSED
-        if token_type == TokenType.NORMAL:
+        if token_type == TokenType.NORMAL or (
+            token_type == TokenType.USER_DEFINED and self._is_sentencepiece
+        ):
             return self._codec.token_bytes(self.tokens[token])
         if token_type == TokenType.USER_DEFINED:
             return encode_text(self.tokens[token])
         return self._bytes.get(token, b"")
 
-    def _encode(self, text: str, special: bool, stand_ins: Mapping[int, str], continued: bool) -> list[int]:
+    def _parts(self, text: str, special: bool, stand_ins: Mapping[int, str]) -> list[str | int]:
+        """The added tokens, and the normalized text between them."""
         if _SURROGATE.search(text):
             raise BlockscaleError("the text is not valid Unicode; give it as UTF-8")
+        parts = _partition([text], self.control if special else {})
+        parts = [part.translate(stand_ins) if isinstance(part, str) else part for part in parts]
+        parts = _partition(parts, self._user_defined)
+        if self._nfc and not all(isinstance(p, int) or unicodedata.is_normalized("NFC", p) for p in parts):
+            # Python's tables are newer than those that the model was trained with.
+            parts = [normalizers.NFC().normalize_str(p) if isinstance(p, str) else p for p in parts]
+            parts = _partition(parts, self._user_defined)
+        return parts
+
+    def _encode_parts(
+        self, parts: list[str | int], place: _Place, *, is_whole: bool = True
+    ) -> tuple[list[int], str, _Place]:
+        """The ids; and unless the text is whole, its end that is yet to be encoded, and the place of that."""
         ids: list[int] = []
-        for outer in _partition(text, self.control if special else {}):
-            parts = (
-                [outer]
-                if isinstance(outer, int)
-                else _partition(outer.translate(stand_ins), self._user_defined)
-            )
-            for part in parts:
-                if isinstance(part, int):
-                    ids.append(part)
-                else:
-                    ids += self._codec.encode(" " + part if self.space_prefix and not continued else part)
-                continued = False
-        return ids
+        rest, first_place = "", place
+        for number, part in enumerate(parts, 1):
+            if isinstance(part, int):
+                ids.append(part)
+                place = _Place.ADDED_TOKEN
+                continue
+            rest, enough = " " * self._gains_space(part, place), 0
+            remaining = len(part)
+            for window in _windows(part):
+                rest, remaining = rest + window, remaining - len(window)
+                if len(rest) > enough or not remaining:
+                    ends = not remaining and (is_whole or number < len(parts))
+                    settled, rest = self._codec.encode(rest, is_whole=ends)
+                    ids += settled
+                    enough = 2 * len(rest)
+            place = _Place.TEXT
+            if len(rest) > len(part):  # the space that it gained is no part of the text
+                rest, place = part, _Place.ADDED_TOKEN if number > 1 else first_place
+        return ids, rest, place
+
+    def _gains_space(self, text: str, place: _Place) -> bool:
+        if not self.space_prefix or place is _Place.TEXT:
+            return False
+        if self._scheme not in ("first", "always"):
+            return True
+        return not text.startswith((" ", SPACE_MARK)) and (self._scheme == "always" or place is _Place.START)
+
+    def _stop_tokens(self) -> frozenset[int]:
+        """The file's own list; without one, they are guessed as llama.cpp does."""
+        listed = self._metadata.get("tokenizer.ggml.eos_token_ids")
+        if listed and listed.item_type in (ValueType.INT32, ValueType.UINT32) and len(listed.value):
+            return frozenset(map(int, listed.value))
+        added = self._user_defined | self.control
+        # With these, <|end|> only closes one channel of a reply.
+        has_channels = "<|call|>" in added or "<|calls|>" in added or "<|channel|>" in added
+        named = (added.get(text) for text in _END_OF_TURN if text != "<|end|>" or not has_channels)
+        closing = self.control.get("</s>")  # Gemma's user-defined one is the HTML tag
+        ends = (self.eos, self._token_id("eot"), self._token_id("eom"), closing, *named)
+        return frozenset(token for token in ends if token is not None)
 
     def _check_supported(self, kind: str | None, pre: str) -> None:
         if kind in (None, "none", "no_vocab"):
@@ -184,6 +242,16 @@ def pattern_for(texts: Collection[str], within: str) -> str:
     return "|".join(map(re.escape, present)) or "(?!)"
 
 
-def _partition(text: str, tokens: Mapping[str, int]) -> list[str | int]:
-    parts = re.split(f"({pattern_for(tokens, text)})", text)
-    return [tokens[part] if index % 2 else part for index, part in enumerate(parts) if part]
+def _partition(parts: list[str | int], tokens: Mapping[str, int]) -> list[str | int]:
+    pattern = re.compile(f"({pattern_for(tokens, chr(0).join(p for p in parts if isinstance(p, str)))})")
+    found: list[str | int] = []
+    for part in parts:
+        if isinstance(part, int):
+            found.append(part)
+        else:
+            found += [tokens[text] if i % 2 else text for i, text in enumerate(pattern.split(part)) if text]
+    return found
+
+
+def _windows(text: str) -> Iterator[str]:
+    return (text[start : start + _WINDOW] for start in range(0, len(text), _WINDOW))
