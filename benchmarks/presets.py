@@ -3,12 +3,12 @@
 python benchmarks/presets.py eval.txt calibration.txt
 """
 
-import json
 import sys
 import tempfile
 from pathlib import Path
 
-from measuring import print_table, run_blockscale
+from judging import judge
+from measuring import print_table
 from variants import Variants
 
 import blockscale
@@ -23,10 +23,8 @@ def main(text: Path, variants: Variants, scratch: Path) -> None:
         for preset in PRESETS
         for n, imatrix in enumerate((None, variants.made("imatrix")))
     ]
-    files = (result.files[0] for result in results)
-    run = run_blockscale("eval", *files, "--base", variants.base, "--text", text, "--chunks", 12, "--json")
-    rows = [json.loads(line) for line in run.output.splitlines() if line.startswith("{")]
-    divergences = [f"{row['kld']:.4f} ± {row['kld_error']:.4f}" for row in rows]
+    files = {result.files[0].stem: result.files[0] for result in results}
+    divergences = list(judge(variants.base, files, text).values())
     print_table(
         ("Preset", "Bytes", "Bits per weight", "Mean KLD", "With an imatrix"),
         (

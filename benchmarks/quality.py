@@ -1,57 +1,16 @@
-"""What calibration gains, in KL divergence from BF16 as stock llama.cpp measures it.
+"""What calibration gains, in KL divergence from BF16.
 
-    python benchmarks/quality.py eval.txt calibration.txt
-
-A file with ROCm types is exported first, which changes no weight. Its size is that before the export.
+python benchmarks/quality.py eval.txt calibration.txt
 """
 
-import re
 import sys
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from pydoc_data.topics import topics
-from typing import NamedTuple
 
-from measuring import TARGET_HEADER, at_most, llama_tool, print_table, run_process
+from judging import KINDS, Divergences, judge
+from measuring import TARGET_HEADER, at_most, print_table
 from synthetic import MEDIUM
 from variants import Variants
-
-from blockscale.jobs.export import export_model
-
-CONTEXT, CHUNKS = 512, 12
-
-
-class Verdict(NamedTuple):
-    size: int
-    mean: float
-    error: float
-    tail: float
-
-    def __str__(self) -> str:
-        return f"{self.mean:.4f} ± {self.error:.4f}"
-
-
-class Judge:
-    def __init__(self, variants: Variants, text: Path, scratch: Path) -> None:
-        self.variants, self.stock, self.logits = variants, scratch / "stock.gguf", scratch / "logits"
-        self._perplexity("-m", variants.base, "-f", text, "--chunks", CHUNKS)
-
-    def __call__(self, name: str) -> Verdict:
-        file = self.variants.made(name)
-        export_model(file, self.stock, force=True)
-        report = self._perplexity("-m", self.stock, "--kl-divergence")
-        found = re.search(r"Mean\s+KLD:\s+(\S+)\s+±\s+(\S+).*?99\.9%\s+KLD:\s+(\S+)", report, re.DOTALL)
-        if found is None:
-            sys.exit(f"llama-perplexity gave no KLD; is the text long enough?\n{report[-2000:]}")
-        verdict = Verdict(file.stat().st_size, *map(float, found.groups()))
-        print(file, repr(verdict), file=sys.stderr, flush=True)
-        return verdict
-
-    def _perplexity(self, *arguments: object) -> str:
-        common = "-c", CONTEXT, "--kl-divergence-base", self.logits
-        return run_process(llama_tool("llama-perplexity"), *common, *arguments).output
-
 
 LABELS = {
     "MXFP4": "MXFP4, imatrix",
@@ -61,37 +20,44 @@ LABELS = {
     "91.73MB": "`--target-size 91.73MB`",
     "102.2MB": "`--target-size 102.2MB`",
 }
+# On the first chunks of the prose, where other tools' files were measured.
+REFERENCE_CHUNKS = 12
 TARGETS = {"MXFP4": 0.29, "calibrated": 0.053, "91.73MB": 0.041, "102.2MB": 0.022}
 
 
-def ratio(what: str, own: Verdict, other: Verdict, target: float) -> tuple:
+def judged(variants: Variants, names: Iterable[str], text: Path) -> dict[str, Divergences]:
+    return judge(variants.base, {name: variants.made(name) for name in names}, text)
+
+
+def ratio(what: str, own: Divergences, other: Divergences, target: float) -> tuple:
     return at_most(what, str(own), str(other), own.mean / other.mean, target)
 
 
-def target_rows(found: dict[str, Verdict], small: Variants, text: Path, scratch: Path) -> Iterator[tuple]:
+def target_rows(found: dict[str, Divergences], calibration: Path, text: Path) -> Iterator[tuple]:
     for name, target in TARGETS.items():
-        yield at_most(LABELS[name], "", "", found[name].mean, target, "")
+        yield at_most(LABELS[name], "", "", found[name].chunks[:REFERENCE_CHUNKS].mean(), target, "")
     yield ratio("Its own text / the given text", found["self-written"], found["calibrated"], 1.15)
-    documentation = scratch / "python.txt"
-    documentation.write_text("\n\n".join(dict.fromkeys(topics.values())), encoding="utf-8")
-    for what, variants, judged in (
-        ("Python's documentation", small, documentation),
-        ("SmolLM2-360M", Variants(small.text, MEDIUM), text),
-    ):
-        judge = Judge(variants, judged, scratch)
-        yield ratio(f"`--calibrate` / imatrix, {what}", judge("calibrated"), judge("weighted"), 0.75)
+    medium = judged(Variants(calibration, MEDIUM), ("calibrated", "weighted"), text)
+    for model, files in (("135M", found), ("360M", medium)):
+        yield ratio(f"`--calibrate` / imatrix, {model}: KLD", files["calibrated"], files["weighted"], 0.75)
 
 
-def main(text: Path, calibration: Path, scratch: Path) -> None:
+def main(text: Path, calibration: Path) -> None:
     small = Variants(calibration)
-    found = dict(zip(LABELS, map(Judge(small, text, scratch), LABELS), strict=True))
+    found = judged(small, LABELS, text)
     print_table(
-        ("File", "Bytes", "Mean KLD", "99.9 % KLD"),
-        ((LABELS[name], f"{v.size:,}", v, f"{v.tail:.2f}") for name, v in found.items()),
+        ("File", "Bytes", "Mean KLD", *KINDS, "99.9 % KLD", f"First {REFERENCE_CHUNKS} chunks"),
+        (
+            (
+                *(LABELS[name], f"{small.path(name).stat().st_size:,}", kld),
+                *(f"{kind.mean:.4f}" for kind in kld.by_kind()),
+                *(f"{kld.tail:.2f}", Divergences(kld.chunks[:REFERENCE_CHUNKS])),
+            )
+            for name, kld in found.items()
+        ),
     )
-    print_table(TARGET_HEADER, target_rows(found, small, text, scratch))
+    print_table(TARGET_HEADER, target_rows(found, calibration, text))
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        main(Path(sys.argv[1]), Path(sys.argv[2]), Path(folder))
+    main(Path(sys.argv[1]), Path(sys.argv[2]))

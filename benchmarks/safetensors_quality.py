@@ -14,13 +14,13 @@ from pathlib import Path
 
 import torch
 import transformers
+from judging import CONTEXT, Divergences, judged_chunks
 from measuring import TARGET_HEADER, at_most, print_table
 from torchao.prototype.mx_formats.mx_tensor import MXTensor
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
 
 import blockscale
 
-CONTEXT = 512
 TARGET = 0.5
 
 
@@ -47,10 +47,14 @@ def log_probabilities(model: torch.nn.Module, chunk: torch.Tensor) -> torch.Tens
     return logits[0].log_softmax(-1)
 
 
-def divergence(model: torch.nn.Module, chunks: torch.Tensor, exact: list[torch.Tensor]) -> torch.Tensor:
-    """Of each scored token."""
-    pairs = zip(chunks, exact, strict=True)
-    return torch.cat([(p.exp() * (p - log_probabilities(model, chunk))).sum(-1) for chunk, p in pairs])
+def divergences(
+    base: torch.nn.Module, models: list[torch.nn.Module], chunks: torch.Tensor
+) -> list[Divergences]:
+    means = []
+    for chunk in chunks:
+        p = log_probabilities(base, chunk)
+        means.append([(p.exp() * (p - log_probabilities(model, chunk))).sum(-1).mean() for model in models])
+    return [Divergences(column) for column in torch.tensor(means).numpy().T]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -58,23 +62,16 @@ def parse_arguments() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("model", help="a hub id or a checkpoint folder")
-    parser.add_argument("text", type=Path, help="the text to evaluate on")
+    parser.add_argument("text", type=Path, help="the prose to evaluate on")
     parser.add_argument("--calibration-text", type=Path, help="default: the model writes its own")
     parser.add_argument("--calibration-tokens", type=int)
     parser.add_argument("-t", "--type", dest="kinds", choices=["NVFP4", "MXFP4"], action="append")
-    parser.add_argument("--chunks", type=int, default=12, help=f"of {CONTEXT} tokens each (default: 12)")
     return parser.parse_args()
 
 
 @torch.no_grad()
 def measure(arguments: argparse.Namespace, scratch: Path) -> Iterator[tuple]:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
-    tokens = tokenizer(arguments.text.read_text(encoding="utf-8"), verbose=False).input_ids
-    count = min(arguments.chunks, len(tokens) // CONTEXT)
-    if count < 1:
-        raise SystemExit(f"{arguments.text} has {len(tokens)} tokens, and a chunk takes {CONTEXT}")
-    chunks, base = torch.tensor(tokens[: count * CONTEXT]).reshape(count, CONTEXT), load(arguments.model)
-    exact = [log_probabilities(base, chunk) for chunk in chunks]
+    chunks, base = torch.tensor(judged_chunks(arguments.model, arguments.text)).long(), load(arguments.model)
     calibration = {
         "calibrate": True,
         "calibration_text": arguments.calibration_text,
@@ -82,19 +79,20 @@ def measure(arguments: argparse.Namespace, scratch: Path) -> Iterator[tuple]:
     }
 
     for kind in arguments.kinds or ["NVFP4", "MXFP4"]:
-        found = []
+        models = []
         for options in ({}, calibration):
-            folder = scratch / f"{kind}-{len(found)}"
+            folder = scratch / f"{kind}-{len(models)}"
             result = blockscale.quantize_model(
                 arguments.model, folder, kind, container="safetensors", **options
             )
             dense = transformers.CompressedTensorsConfig(dequantize=True)
-            found.append(divergence(load(folder, quantization_config=dense), chunks, exact))
+            models.append(load(folder, quantization_config=dense))
         names = [tensor.name for tensor in result.tensors if tensor.type == kind]
-        found.append(divergence(rounded_by_torchao(base, kind, names), chunks, exact))
-        plain, own, theirs = (f"{kld.mean():.4f} ± {kld.std() / len(kld) ** 0.5:.4f}" for kld in found)
-        ratio = float(found[1].mean() / found[2].mean())
-        yield at_most(f"{kind}, calibrated / torchao", f"{own} (uncalibrated {plain})", theirs, ratio, TARGET)
+        plain, own, theirs = divergences(base, [*models, rounded_by_torchao(base, kind, names)], chunks)
+        ratio = own.mean / theirs.mean
+        yield at_most(
+            f"{kind}, calibrated / torchao", f"{own} (uncalibrated {plain})", str(theirs), ratio, TARGET
+        )
 
 
 if __name__ == "__main__":

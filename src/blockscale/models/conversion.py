@@ -71,9 +71,6 @@ def check_small_files(folder: Path, tokenizer_pre: str | None = None) -> None:
     _convert_tokenizer(Config.read(folder), architecture, tokenizer_pre)
 
 
-check_config = check_small_files
-
-
 class CheckpointSource:
     """A folder, checked and opened, with any quantized weights seen as floats."""
 

@@ -1,5 +1,6 @@
 """Whatever a user names as a model, opened as one: a hub id, a checkpoint folder or a GGUF."""
 
+from functools import partial
 from pathlib import Path
 
 from blockscale.files.gguf.reader import read_gguf
@@ -22,7 +23,7 @@ def open_model(
 
     A GGUF that is only to be copied or rounded, and not `to_run`, may hold any keys and tensors.
     """
-    path = resolve_source(source, revision, check_config=_check_config)
+    path = resolve_source(source, revision, check_config=partial(_check_small_files, tokenizer_pre))
     if path.is_dir():
         from blockscale.models.conversion import convert_checkpoint
 
@@ -38,7 +39,7 @@ def open_model(
 
 
 # The converter is imported late, since a GGUF source needs none of its modules.
-def _check_config(folder: Path) -> None:
-    from blockscale.models.conversion import check_config
+def _check_small_files(tokenizer_pre: str | None, folder: Path) -> None:
+    from blockscale.models.conversion import check_small_files
 
-    check_config(folder)
+    check_small_files(folder, tokenizer_pre)

@@ -111,5 +111,9 @@ class Cursor:
             self._buffer += more
 
 
+def version_of(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
+
+
 def changed_meanwhile(path: Path) -> BlockscaleError:
     return BlockscaleError(f"{path} changed while it was being read; let its writer finish, then try again")

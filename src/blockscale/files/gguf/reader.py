@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from blockscale.errors import BlockscaleError
-from blockscale.files.gguf.cursor import changed_meanwhile, open_input
+from blockscale.files.gguf.cursor import changed_meanwhile, open_input, version_of
 from blockscale.files.gguf.dialects import Dialect, dialect_with, identify, relabelled
 from blockscale.files.gguf.header import Header, StoredTensor
 from blockscale.files.gguf.shards import read_shards, without_split_keys
@@ -23,7 +23,7 @@ class GgufTensor(LazyTensor):
         self.path = header.path
         self.shard = shard  # its index in Model.files
         self.offset = header.data_start + stored.offset
-        self._version = _version_of(header.status)
+        self._version = version_of(header.status)
 
     def read(self, start: int, stop: int) -> np.ndarray:
         return self.format.typed(self._read_bytes(start, stop))
@@ -41,13 +41,9 @@ class GgufTensor(LazyTensor):
         with open_input(self.path) as file:
             file.seek(self.offset + start * row_bytes)
             received = file.readinto(data.reshape(-1).data)
-            if received != data.size or _version_of(os.fstat(file.fileno())) != self._version:
+            if received != data.size or version_of(os.fstat(file.fileno())) != self._version:
                 raise changed_meanwhile(self.path)
         return data
-
-
-def _version_of(status: os.stat_result) -> tuple[int, int]:
-    return status.st_size, status.st_mtime_ns
 
 
 @dataclass(kw_only=True)

@@ -13,9 +13,8 @@ import ml_dtypes
 import numpy as np
 
 from blockscale.errors import BlockscaleError, reading
-from blockscale.files.gguf.cursor import changed_meanwhile, damaged
+from blockscale.files.gguf.cursor import changed_meanwhile, damaged, version_of
 from blockscale.files.gguf.foreign import SNIFF_BYTES, refuse_placeholder
-from blockscale.files.gguf.reader import _version_of as version_of
 from blockscale.files.lazy_array import LazyArray
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit

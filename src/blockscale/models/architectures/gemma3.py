@@ -107,8 +107,7 @@ class Gemma3(Decoder):
         keys["rope.freq_base_swa"] = self.local_rope.real(
             "rope_theta", self.config.real("rope_local_base_freq")
         )
-        if self.period != 1:
-            keys["attention.sliding_window"] = self.config.count("sliding_window")
+        keys["attention.sliding_window"] = 0 if self.period == 1 else self.config.count("sliding_window")
         if self.period not in (1, USUAL_PERIOD):
             keys["attention.sliding_window_pattern"] = self.period
         if self.config.get("final_logit_softcapping"):

@@ -1,0 +1,58 @@
+"""Our files, as they are, in a ROCmFPX fork of llama.cpp: its perplexity beside `blockscale eval`'s.
+
+python benchmarks/fork.py FORK/build/bin/llama-perplexity eval.txt calibration.txt
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from measuring import TARGET_HEADER, THREADS, at_most, print_table, run_blockscale
+from variants import Variants
+
+import blockscale
+from blockscale.planning.presets import PRESETS
+
+CALIBRATED = {"calibrated": "`--calibrate`", "91.73MB": "`--target-size 91.73MB`"}
+CHUNKS, CHUNKS_OF_A_PRESET = 12, 2
+
+
+def in_the_fork(program: str, file: Path, text: Path, chunks: int) -> float | None:
+    """None if it does not load the file."""
+    command = [program, "-m", file, "-f", text, "-c", 512, "-b", 512, "--chunks", chunks, "-t", THREADS]
+    for _ in range(5):  # it can exit before its last lines are written
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            return None
+        if found := re.search(rf"\[{chunks}\]([\d.]+),", done.stdout):
+            return float(found[1])
+    sys.exit(f"{program} gave no perplexity for {file}")
+
+
+def compared(what: str, program: str, file: Path, text: Path, chunks: int, target: float) -> tuple:
+    output = run_blockscale("eval", file, "--text", text, "--chunks", chunks, "--json").output
+    ours, theirs = json.loads(output.splitlines()[0])["ppl"], in_the_fork(program, file, text, chunks)
+    if theirs is None:
+        return what, f"{ours:.3f}", "does not load it", "", "", "**no**"
+    return at_most(what, f"{ours:.3f}", f"{theirs:.3f}", 100 * abs(theirs / ours - 1), target, " %")
+
+
+def rows(program: str, text: Path, variants: Variants, scratch: Path) -> Iterator[tuple]:
+    for name, label in CALIBRATED.items():
+        yield compared(f"In the fork: {label}", program, variants.made(name), text, CHUNKS, 0.5)
+    for preset in PRESETS:
+        options = {"imatrix": variants.made("imatrix"), "force": True}
+        (file,) = blockscale.quantize_model(variants.base, scratch / "preset.gguf", preset, **options).files
+        yield compared(f"`{preset}`", program, file, text, CHUNKS_OF_A_PRESET, 2)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 4 or not Path(sys.argv[1]).is_file():
+        sys.exit(f"give the path of the fork's llama-perplexity, and two texts:\n{__doc__.splitlines()[-1]}")
+    with tempfile.TemporaryDirectory() as folder:
+        variants = Variants(Path(sys.argv[3]))
+        print_table(TARGET_HEADER, rows(sys.argv[1], Path(sys.argv[2]), variants, Path(folder)))

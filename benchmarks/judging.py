@@ -1,0 +1,66 @@
+"""KL divergence from a base model on three kinds of text, with errors taken over chunks."""
+
+import sysconfig
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import NamedTuple
+
+import numpy as np
+
+from blockscale.evaluation.chunks import read_chunks
+from blockscale.evaluation.scores import evaluate
+from blockscale.models.source import open_model
+from blockscale.progress import Observer
+from blockscale.runtime.engine import load_engine
+from blockscale.tokenizer.tokenizer import Tokenizer
+
+CONTEXT, CHUNKS_OF_A_KIND = 512, 40  # 30,600 scored tokens in all
+KINDS = "Prose", "Manual", "Code"
+_MODULES = "argparse", "difflib", "fractions", "ftplib", "heapq", "shutil", "tarfile", "threading"
+
+
+class Divergences(NamedTuple):
+    """The mean of each chunk, kind by kind."""
+
+    chunks: np.ndarray
+    tail: float = 0.0  # the tokens' 99.9th percentile
+
+    def __str__(self) -> str:
+        return f"{self.mean:.4f} ± {self.chunks.std(ddof=1) / len(self.chunks) ** 0.5:.4f}"
+
+    @property
+    def mean(self) -> float:
+        return float(self.chunks.mean())
+
+    def by_kind(self) -> list["Divergences"]:
+        return [Divergences(part) for part in np.split(self.chunks, len(KINDS))]
+
+
+def judged_chunks(model: str | Path, prose: Path) -> np.ndarray:
+    """The start of the prose; and chunks spread over Python's language manual and some of its modules."""
+    library, tokenizer = Path(sysconfig.get_path("stdlib")), Tokenizer(open_model(model))
+    texts = dict.fromkeys(topics.values()), ((library / f"{name}.py").read_text("utf-8") for name in _MODULES)
+    parts = [read_chunks(tokenizer, prose, CONTEXT, CHUNKS_OF_A_KIND, Observer())]
+    if len(parts[0]) < CHUNKS_OF_A_KIND:
+        raise SystemExit(f"{prose} has fewer than {CHUNKS_OF_A_KIND * CONTEXT:,} tokens")
+    with tempfile.TemporaryDirectory() as folder:
+        for documents in texts:
+            (path := Path(folder, "text")).write_text("\n\n".join(documents), "utf-8")
+            chunks = read_chunks(tokenizer, path, CONTEXT, None, Observer())
+            parts.append(chunks[np.linspace(0, len(chunks) - 1, CHUNKS_OF_A_KIND).astype(int)])
+    return np.concatenate(parts)
+
+
+def judge(base: Path, files: Mapping[str, Path], prose: Path) -> dict[str, Divergences]:
+    """As `blockscale eval` does."""
+    engines = {name: load_engine(file) for name, file in files.items()}
+    scores = evaluate(list(engines.values()), judged_chunks(base, prose), load_engine(base), Observer())
+    return {
+        name: Divergences(
+            np.array([s / n for n, s in scores[engine].kld._by_chunk.values()]),
+            scores[engine].kld_distribution.percentile(99.9),
+        )
+        for name, engine in engines.items()
+    }
