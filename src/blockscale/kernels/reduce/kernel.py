@@ -17,79 +17,62 @@ from blockscale.kernels.reduce.geometry import (
     UNITS,
     Walk,
 )
-from blockscale.kernels.reduce.operations import FOR_16_BIT_RESULTS, OPERATIONS, Sweep
-from blockscale.kernels.reduce.walks import AcrossWalker, AlongWalker, combiner, locate
+from blockscale.kernels.reduce.operations import operation_for
+from blockscale.kernels.reduce.passes import pass_runner, rescuer
+from blockscale.kernels.reduce.scans import AcrossScanner, AlongScanner
+from blockscale.kernels.reduce.walks import AcrossWalker, AlongWalker, Walker, locate
 from blockscale.simd.vector import (
     ELEMENTS,
     F32,
     F64,
     I64,
     Ptr,
+    Vec,
     compiled,
-    convert,
     minimum,
     native_lanes,
     pointer,
-    splat,
     stack,
     traced,
     vectors,
 )
 
 
-def _pass_runner(walker: AlongWalker | AcrossWalker, sweep: Sweep, number: int) -> Callable[..., bool]:
-    """Compiled `run(...)`, which leaves the pass's statistic in `found`.
-
-    A slice in several segments takes one launch, or stage, for each pass. At its own stage a pass only
-    stores its segment's total, and returns False; at later stages it combines those totals in order.
-    """
-    accumulate, (neutral, combine) = walker.accumulator(sweep), combiner(sweep)
-    finish, working = traced(lambda *operands: sweep.finish(*operands)), walker.working
-    width_in_vectors, lanes, is_scan = walker.vectors, native_lanes(), walker.operation.is_scan
-
-    @compiled
-    def run(
-        x: Ptr, record: Ptr, part: tuple, stage: int, partials: Ptr, parameter: float, a: Ptr, found: Ptr
-    ) -> bool:
-        width, segment, first, last = part
-        segments, used = record[SEGMENTS], (width + lanes - 1) // lanes
-        totals, mine = stack(width_in_vectors, F64), partials + number * segments * width_in_vectors
-        if stage == number if segments > 1 else not is_scan:
-            accumulate(x, record, width, first, last, a, totals)
-            if segments > 1:
-                for j in range(used):
-                    mine[segment * width_in_vectors + j] = totals[j]
-                return False
-        else:
-            for j in range(used):
-                totals[j] = neutral
-            for other in range(segment if is_scan else segments):
-                for j in range(used):
-                    totals[j] = combine(totals[j], mine[other * width_in_vectors + j])
-        for j in range(used):
-            found[j] = convert(finish(totals[j], splat(record[COUNT], F64), splat(parameter, F64)), working)
-        return True
-
-    return run
+def _walker(name: str, source: str, target: str, walk: Walk) -> Walker:
+    operation = operation_for(name, ELEMENTS[source], ELEMENTS[target])
+    working = F64 if operation.in_float64 or ELEMENTS[target] == F64 else F32
+    if walk.across:
+        return (AcrossScanner if operation.is_scan else AcrossWalker)(
+            operation, walk, working, STRIP // native_lanes()
+        )
+    return (AlongScanner if operation.is_scan else AlongWalker)(operation, walk, working, 1)
 
 
 def _body(name: str, source: str, target: str, walk: Walk) -> Callable[..., None]:
     source_type, target_type = ELEMENTS[source], ELEMENTS[target]
-    operation = (FOR_16_BIT_RESULTS if target_type.bits == 16 else OPERATIONS)[name]
-    walker = (AcrossWalker if walk.across else AlongWalker)(operation, walk, target_type)
-    working, width_in_vectors, lanes, put = walker.working, walker.vectors, native_lanes(), walker.put
-    across, maps, has_second = walk.across, operation.map is not None, operation.second is not None
-    first_pass = _pass_runner(walker, operation.first, 0)
-    second_pass = _pass_runner(walker, operation.second or operation.first, 1)
-    apply, result = walker.applier(), traced(lambda a, b: operation.result(a, b))
+    walker = _walker(name, source, target, walk)
+    operation, width_in_vectors, lanes, put = walker.operation, walker.vectors, native_lanes(), walker.put
+    across, maps, has_second = walk.across, operation.map is not None, len(operation.sweeps) == 2
+    first_pass = pass_runner(walker, operation.sweeps[0], 0)
+    second_pass = pass_runner(walker, operation.sweeps[-1], 1)
+    rescue, apply, room = rescuer(walker), walker.applier(), traced(lambda: walker.room())
     affine_type, final_stage = F64 if target_type == F64 else F32, 1 + has_second
-    room_for_a = width_in_vectors + walker.kept_terms // lanes
+
+    @traced
+    def set_defaults(found: tuple, j: Vec) -> None:
+        for statistic, value in operation.defaults.items():
+            found[walker.slot(statistic)][j] = value
+
+    @traced
+    def result(found: tuple, j: Vec) -> Vec:
+        known = walker.recall(found, j)
+        return operation.result(known) if operation.result else getattr(known, operation.sweeps[-1].statistic)
 
     @compiled
     def body(start: int, stop: int, memory: tuple, record: Ptr, stage: int, parameter: float) -> None:
         source_start, out_start, weight, bias, partial_memory = memory
         affine = pointer(weight, affine_type), pointer(bias, affine_type)
-        a, b = stack(room_for_a, working), stack(width_in_vectors, working)
+        found = room()
         segments, units, size = record[SEGMENTS], record[UNITS], record[LANE_SIZE]
         for item in range(start, stop):
             task, segment, first, last = item, 0, 0, units
@@ -103,18 +86,24 @@ def _body(name: str, source: str, target: str, walk: Walk) -> Callable[..., None
             x = pointer(source_start, source_type) + (offset + strip * STRIP * record[LANE_STRIDE])
             out = pointer(out_start, target_type) + (out_offset + strip * STRIP * record[LANE_OUT_STRIDE])
             width = minimum(STRIP, size - strip * STRIP) if across else 1
-            part = width, segment, first, last
+            part, used = (width, segment, first, last), (width + lanes - 1) // lanes
             partials = vectors(partial_memory, F64) + task * 2 * segments * width_in_vectors
-            if not first_pass(x, record, part, stage, partials, parameter, a, a):
+            for j in range(used):
+                set_defaults(found, j)
+            if not first_pass(x, record, part, stage, partials, parameter, found):
                 continue
             if has_second:  # noqa: SIM102  (a branch on a lone constant is dropped before typing)
-                if not second_pass(x, record, part, stage, partials, parameter, a, b):
+                if not second_pass(x, record, part, stage, partials, parameter, found):
                     continue
+            if rescue(x, record, width, segment, parameter, found):
+                if segment > 0:
+                    continue
+                last = units
             if maps:
-                apply(x, out, record, width, first, last, a, b, affine)
+                apply(x, out, record, width, first, last, found, affine)
             else:
-                for j in range((width + lanes - 1) // lanes):
-                    put(out, record[LANE_OUT_STRIDE], j * lanes, width - j * lanes, result(a[j], b[j]))
+                for j in range(used):
+                    put(out, record[LANE_OUT_STRIDE], j * lanes, width - j * lanes, result(found, j))
 
     return body
 
@@ -159,4 +148,5 @@ def row_reduction(name: str, dtype: str) -> Callable[..., Any]:
     def norm(x: Ptr, count: int, out: Ptr, weight: Ptr, bias: Ptr, epsilon: float) -> None:
         row(x, count, out, weight, bias, epsilon)
 
-    return norm if OPERATIONS[name].is_affine else variance if name == "var" else plain
+    is_affine = operation_for(name, ELEMENTS[dtype], ELEMENTS[dtype]).is_affine
+    return norm if is_affine else variance if name == "var" else plain

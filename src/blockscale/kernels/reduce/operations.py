@@ -1,87 +1,100 @@
-"""Each operation as formulas on vectors. They are traced; `a` and `b` are what the two passes found."""
+"""Each operation as formulas, for a source and a target type."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 
-from blockscale.simd.vector import Vec, exp_of_negative, log, maximum, rough_exp_of_negative, sqrt, where
-
-
-@dataclass(frozen=True)
-class Sweep:
-    term: Callable[[Vec, Vec], Vec]  # (x, a)
-    # (total, count, parameter), in float64. The parameter is a variance's correction or a norm's epsilon.
-    finish: Callable[[Vec, Vec, Vec], Vec] = lambda total, count, parameter: total
-    takes_maximum: bool = False  # of the terms, rather than their sum
-
-
-@dataclass(frozen=True)
-class Operation:
-    first: Sweep
-    second: Sweep | None = None
-    result: Callable[[Vec, Vec], Vec] = lambda a, b: a
-    map: Callable[[Vec, Vec, Vec], Vec] | None = None  # (x, a, b); if given, there is no result
-    in_float64: bool = False  # squares overflow, and differences from a mean cancel
-    is_affine: bool = False  # takes a weight and a bias
-    is_scan: bool = False  # maps to the running value of its one pass
-    scales_terms: bool = False  # the map is the second pass's term times b
+from blockscale.kernels.reduce import rescues
+from blockscale.kernels.reduce.formulas import Found, Operation, Sweep
+from blockscale.simd.vector import (
+    BF16,
+    F16,
+    F64,
+    Element,
+    Vec,
+    exp_of_negative,
+    log,
+    maximum,
+    rough_exp_of_negative,
+    sqrt,
+    where,
+)
 
 
-def _inverse_rms(total: Vec, count: Vec, epsilon: Vec) -> Vec:
-    return 1.0 / sqrt(total / count + epsilon)
+def _squared_deviation(x: Vec, found: Found) -> Vec:
+    return (x - found.mean) * (x - found.mean)
 
 
-def _squared_deviation(x: Vec, mean: Vec) -> Vec:
-    return (x - mean) * (x - mean)
+def _variance(total: Vec, found: Found) -> Vec:
+    return total / maximum(found.count - found.parameter, 0)
 
 
-_SUM = Sweep(lambda x, _: x)
-_MEAN = Sweep(lambda x, _: x, lambda total, count, _: total / count)
-_MAX = Sweep(lambda x, _: x, takes_maximum=True)  # it may skip a NaN, which the next pass meets
+def _inverse_rms(total: Vec, found: Found) -> Vec:
+    return 1.0 / sqrt(total / found.count + found.parameter)
 
 
-def _softmaxes(exp: Callable[[Vec], Vec]) -> dict[str, Operation]:
-    def term(x: Vec, largest: Vec) -> Vec:
-        return exp(x - largest)
+_SUM = Sweep("sum", lambda x, _: x)
+_MEAN = Sweep("mean", lambda x, _: x, lambda total, found: total / found.count)
+# It may skip a NaN, which the next pass meets.
+_LARGEST = Sweep("largest", lambda x, _: x, takes_maximum=True)
 
-    return {
-        "softmax": Operation(
-            _MAX,
-            Sweep(term, lambda total, *_: 1.0 / total),
-            map=lambda x, a, b: term(x, a) * b,
-            scales_terms=True,
+
+def _total(sweep: Sweep, source: Element, target: Element) -> Operation:
+    can_overflow = source == F64 or (source != F16 and target != F64)
+    return Operation((sweep,), rescue=rescues.for_total(sweep) if can_overflow else None)
+
+
+def _exponential(name: str, target: Element) -> Operation:
+    exp = rough_exp_of_negative if target.bits == 16 and name != "logsumexp" else exp_of_negative
+
+    def term(x: Vec, found: Found) -> Vec:
+        if name == "logsumexp":  # an infinite maximum is the answer here, not a NaN
+            return exp(where(x == found.largest, 0.0, x - found.largest))
+        return exp(x - found.largest)
+
+    if name == "softmax":
+        factor = Sweep("factor", term, lambda total, _: 1.0 / total)
+        return Operation(
+            (_LARGEST, factor), lambda x, found: term(x, found) * found.factor, scales_terms=True
+        )
+    logarithm = Sweep("logarithm", term, lambda total, _: log(total))
+    sweeps, bits = (_LARGEST, logarithm), 8 if target == BF16 else 11
+    if name == "log_softmax":
+        rescue = rescues.for_logarithm(logarithm, bits, adds_largest=False)
+        return Operation(sweeps, lambda x, found: x - found.largest - found.logarithm, rescue=rescue)
+    rescue = rescues.for_logarithm(logarithm, bits, adds_largest=True)
+    return Operation(sweeps, result=lambda found: found.largest + found.logarithm, rescue=rescue)
+
+
+# Float64 holds the sums and squares of every narrower type, so only a float64 source needs their rescues.
+_WIDE: dict[str, tuple[Operation, Callable[[Operation], Operation]]] = {
+    "var": (Operation((_MEAN, Sweep("variance", _squared_deviation, _variance))), rescues.whole_range_var),
+    "cumsum": (
+        Operation((_SUM,), lambda x, _: x, defaults={"offset": 0.0, "running": 0.0}, is_scan=True),
+        rescues.whole_range_cumsum,
+    ),
+    "rms_norm": (
+        Operation(
+            (Sweep("factor", lambda x, _: x * x, _inverse_rms),),
+            lambda x, found: x * found.factor,
+            is_affine=True,
         ),
-        "log_softmax": Operation(
-            _MAX, Sweep(term, lambda total, *_: log(total)), map=lambda x, a, b: x - a - b
+        rescues.whole_range_rms_norm,
+    ),
+    "layer_norm": (
+        Operation(
+            (_MEAN, Sweep("factor", _squared_deviation, _inverse_rms)),
+            lambda x, found: (x - found.mean) * found.factor,
+            is_affine=True,
         ),
-    }
-
-
-OPERATIONS = {
-    "sum": Operation(_SUM),
-    "mean": Operation(_MEAN),
-    **_softmaxes(exp_of_negative),
-    # An infinite maximum is the answer here, not a NaN.
-    "logsumexp": Operation(
-        _MAX,
-        Sweep(lambda x, a: exp_of_negative(where(x == a, 0.0, x - a)), lambda total, *_: log(total)),
-        result=lambda a, b: a + b,
-    ),
-    "var": Operation(
-        _MEAN,
-        Sweep(_squared_deviation, lambda total, count, correction: total / maximum(count - correction, 0)),
-        result=lambda a, b: b,
-        in_float64=True,
-    ),
-    "cumsum": Operation(_SUM, map=lambda x, a, b: x, in_float64=True, is_scan=True),
-    "rms_norm": Operation(
-        Sweep(lambda x, _: x * x, _inverse_rms), map=lambda x, a, b: x * a, in_float64=True, is_affine=True
-    ),
-    "layer_norm": Operation(
-        _MEAN,
-        Sweep(_squared_deviation, _inverse_rms),
-        map=lambda x, a, b: (x - a) * b,
-        in_float64=True,
-        is_affine=True,
+        rescues.whole_range_layer_norm,
     ),
 }
-FOR_16_BIT_RESULTS = OPERATIONS | _softmaxes(rough_exp_of_negative)
+
+
+def operation_for(name: str, source: Element, target: Element) -> Operation:
+    if name in ("sum", "mean"):
+        return _total(_SUM if name == "sum" else _MEAN, source, target)
+    if name not in _WIDE:
+        return _exponential(name, target)
+    operation, over_whole_range = _WIDE[name]
+    return replace(over_whole_range(operation) if source == F64 else operation, in_float64=True)

@@ -1,10 +1,12 @@
 """The two ways over memory. Each gives compiled `accumulate` and `apply` functions for an operation.
 
-Both take a range of units, and pointers to one statistic vector for each vector of the task's width.
+Both take a range of units, and `found`: for each statistic, a vector for each vector of the task's width.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+from blockscale.kernels.reduce.formulas import Found, Operation, Sweep
 from blockscale.kernels.reduce.geometry import (
     LANE_OUT_STRIDE,
     LANE_SIZE,
@@ -12,13 +14,10 @@ from blockscale.kernels.reduce.geometry import (
     PIECE,
     REDUCED,
     SEGMENTS,
-    STRIP,
     TERMS,
     Walk,
 )
-from blockscale.kernels.reduce.operations import Operation, Sweep
 from blockscale.simd.vector import (
-    F32,
     F64,
     INFINITY,
     U8,
@@ -30,7 +29,6 @@ from blockscale.simd.vector import (
     convert,
     fold,
     gather,
-    lane,
     lane_numbers,
     load_first,
     maximum,
@@ -39,7 +37,6 @@ from blockscale.simd.vector import (
     pointer,
     prefetch,
     scatter,
-    shuffle,
     splat,
     stack,
     store,
@@ -73,12 +70,11 @@ def combiner(sweep: Sweep) -> tuple[float, Callable[..., Vec]]:
     return 0.0, traced(lambda total, term: total + term)
 
 
-class _Walker:
-    def __init__(self, operation: Operation, walk: Walk, target: Element) -> None:
-        working = F64 if operation.in_float64 or target == F64 else F32
-        self.operation, self.working = operation, working
+class Walker(ABC):
+    def __init__(self, operation: Operation, walk: Walk, working: Element, vectors: int) -> None:
+        self.operation, self.walk, self.working, self.vectors = operation, walk, working, vectors
         lanes = native_lanes()
-        # A row of up to this many keeps its terms after the vector `a`, so that they are computed once.
+        # A row of up to this many keeps its terms, so that they are computed once.
         self.kept_terms = _KEPT_TERMS if operation.scales_terms and not walk.across else 0
 
         @traced
@@ -96,19 +92,39 @@ class _Walker:
                 store_first(out + i, v, count)
 
         self.fetch, self.put = fetch, put
-        self.mapped = traced(lambda x, a, b: operation.map and operation.map(x, a, b))
+
+    def for_one_vector(self, working: Element) -> "Walker":
+        return type(self)(self.operation, self.walk, working, 1)
+
+    def room(self) -> tuple[Ptr, ...]:
+        """Traced: an uninitialised `found`. The kept terms come last."""
+        sizes = *(self.vectors for _ in self.operation.statistics), self.kept_terms // native_lanes()
+        return tuple(stack(size, self.working) for size in sizes)
+
+    def slot(self, statistic: str) -> int:
+        return self.operation.statistics.index(statistic)
+
+    def recall(self, found: tuple, j: Vec | int) -> Found:
+        return Found(**{name: found[slot][j] for slot, name in enumerate(self.operation.statistics)})
+
+    def mapper(self) -> Callable[..., Vec]:
+        return traced(lambda v, found, j: self.operation.map and self.operation.map(v, self.recall(found, j)))
+
+    @abstractmethod
+    def accumulator(self, sweep: Sweep) -> Callable[..., None]: ...
+
+    @abstractmethod
+    def applier(self) -> Callable[..., None]: ...
 
 
-class AlongWalker(_Walker):
+class AlongWalker(Walker):
     """The lanes hold one slice's elements. A unit is a piece of a run along the lane axis."""
-
-    vectors = 1
 
     def accumulator(self, sweep: Sweep) -> Callable[..., None]:
         fetch, working, lanes = self.fetch, self.working, native_lanes()
         neutral, combine = combiner(sweep)
         # The first pass is quick, and waits for memory. The second has time to fetch what follows the piece.
-        ahead = _BYTES_AHEAD if sweep is self.operation.first else None
+        ahead = _BYTES_AHEAD if sweep is self.operation.sweeps[0] else None
 
         @traced
         def look_ahead(x: Ptr) -> None:
@@ -116,33 +132,32 @@ class AlongWalker(_Walker):
             for line in range(0, 4 * lanes * size, 64):
                 prefetch(pointer(x, U8) + ((ahead or PIECE * size) + line))
 
-        keeps = self.kept_terms and sweep is self.operation.second
+        keeps = self.kept_terms and sweep is self.operation.sweeps[-1]
 
         @traced
-        def term_at(run: Ptr, stride: Vec, i: Vec, count: Vec | None, found: Vec, a: Ptr) -> Vec:
-            value = sweep.term(fetch(run, stride, i, count), found)
+        def term_at(run: Ptr, stride: Vec, i: Vec, count: Vec | None, found: tuple) -> Vec:
+            value = sweep.term(fetch(run, stride, i, count), self.recall(found, 0))
             if keeps:
-                store(pointer(a + 1, working) + i % _KEPT_TERMS, value)
+                store(pointer(found[-1], working) + i % _KEPT_TERMS, value)
             return value
 
         combine_lanes = traced(lambda v: splat(fold(v, combine), F64))
 
         @compiled
-        def accumulate(x: Ptr, record: Ptr, _: int, first: int, last: int, a: Ptr, totals: Ptr) -> None:
-            stride, found = record[LANE_STRIDE], a[0]
-            total = splat(neutral, F64)
+        def accumulate(x: Ptr, record: Ptr, _: int, first: int, last: int, found: tuple, totals: Ptr) -> None:
+            stride, total = record[LANE_STRIDE], splat(neutral, F64)
             for unit in range(first, last):
                 run, start, stop = _piece(x, record, unit)
                 s0 = s1 = s2 = s3 = splat(neutral, working)
                 whole = stop - (stop - start) % (4 * lanes)
                 for i in range(start, whole, 4 * lanes):
                     look_ahead(run + i)
-                    s0 = combine(s0, term_at(run, stride, i, None, found, a))
-                    s1 = combine(s1, term_at(run, stride, i + lanes, None, found, a))
-                    s2 = combine(s2, term_at(run, stride, i + 2 * lanes, None, found, a))
-                    s3 = combine(s3, term_at(run, stride, i + 3 * lanes, None, found, a))
+                    s0 = combine(s0, term_at(run, stride, i, None, found))
+                    s1 = combine(s1, term_at(run, stride, i + lanes, None, found))
+                    s2 = combine(s2, term_at(run, stride, i + 2 * lanes, None, found))
+                    s3 = combine(s3, term_at(run, stride, i + 3 * lanes, None, found))
                 for i in range(whole, stop, lanes):
-                    last_terms = term_at(run, stride, i, stop - i, found, a)
+                    last_terms = term_at(run, stride, i, stop - i, found)
                     s0 = combine(s0, where(lane_numbers() < stop - i, last_terms, neutral))
                 total = combine(total, convert(combine(combine(s0, s1), combine(s2, s3)), F64))
             totals[0] = combine_lanes(total)
@@ -151,27 +166,14 @@ class AlongWalker(_Walker):
 
     def applier(self) -> Callable[..., None]:
         fetch, put, operation, lanes = self.fetch, self.put, self.operation, native_lanes()
-        is_scan, is_affine, kept_terms = operation.is_scan, operation.is_affine, self.kept_terms
-        working, mapped, last_lane = (
-            self.working,
-            self.mapped,
-            traced(lambda v: splat(lane(v, lanes - 1), F64)),
-        )
-
-        @traced
-        def running_sums(v: Vec) -> Vec:
-            for distance in (2**i for i in range(lanes.bit_length() - 1)):
-                v += shuffle(splat(0.0, v.element), v, range(lanes - distance, 2 * lanes - distance))
-            return v
+        is_affine, kept_terms, working = operation.is_affine, self.kept_terms, self.working
+        mapped, factors = self.mapper(), self.slot(operation.sweeps[-1].statistic)
 
         @compiled
         def apply_once(
-            x: Ptr, out: Ptr, record: Ptr, i: int, count: int | None, a: Ptr, b: Ptr, affine: tuple
+            x: Ptr, out: Ptr, record: Ptr, i: int, count: int | None, found: tuple, affine: tuple
         ) -> None:
-            v = mapped(fetch(x, record[LANE_STRIDE], i, count), a[0], b[0])
-            if is_scan:
-                v = a[0] + running_sums(v)
-                a[0] = last_lane(v)
+            v = mapped(fetch(x, record[LANE_STRIDE], i, count), found, 0)
             if is_affine:
                 weight, bias = affine
                 v = v * convert(load_first(weight + i, count), working) if address(weight) else v
@@ -180,23 +182,23 @@ class AlongWalker(_Walker):
 
         @compiled
         def apply(
-            x: Ptr, out: Ptr, record: Ptr, _: int, first: int, last: int, a: Ptr, b: Ptr, affine: tuple
+            x: Ptr, out: Ptr, record: Ptr, _: int, first: int, last: int, found: tuple, affine: tuple
         ) -> None:
             """A map has one reduced axis, so the units are the pieces of one run."""
             stop = minimum(last * PIECE, record[LANE_SIZE])
             whole = stop - stop % lanes
             if kept_terms:  # noqa: SIM102  (a branch on a lone constant is dropped before typing)
                 if record[SEGMENTS] == 1 and stop <= kept_terms:
-                    stride, factor = record[LANE_OUT_STRIDE], b[0]
+                    stride, factor, terms = record[LANE_OUT_STRIDE], found[factors][0], found[-1]
                     for i in range(0, whole, lanes):
-                        put(out, stride, i, None, a[1 + i // lanes] * factor)
+                        put(out, stride, i, None, terms[i // lanes] * factor)
                     if whole < stop:
-                        put(out, stride, whole, stop - whole, a[1 + whole // lanes] * factor)
+                        put(out, stride, whole, stop - whole, terms[whole // lanes] * factor)
                     return
             for i in range(first * PIECE, whole, lanes):
-                apply_once(x, out, record, i, None, a, b, affine)
+                apply_once(x, out, record, i, None, found, affine)
             if whole < stop:
-                apply_once(x, out, record, whole, stop - whole, a, b, affine)
+                apply_once(x, out, record, whole, stop - whole, found, affine)
 
         return apply
 
@@ -208,39 +210,39 @@ def _piece(x: Ptr, record: Ptr, unit: int) -> tuple[Ptr, int, int]:
     return x + locate(record + REDUCED, run)[0], piece * PIECE, minimum(piece * PIECE + PIECE, size)
 
 
-class AcrossWalker(_Walker):
+class AcrossWalker(Walker):
     """The lanes hold a strip of neighbouring slices. A unit is one element of each."""
 
-    @property
-    def vectors(self) -> int:
-        return STRIP // native_lanes()
+    terms = TERMS  # between moves into the total
 
     def accumulator(self, sweep: Sweep) -> Callable[..., None]:
         fetch, working, lanes, vectors = self.fetch, self.working, native_lanes(), self.vectors
-        neutral, combine = combiner(sweep)
+        terms, (neutral, combine) = self.terms, combiner(sweep)
 
         @traced
         def add_rows(
-            sums: Ptr, rows: tuple, stride: Vec, j: Vec, count: Vec | None, a: Ptr, ahead: Vec
+            sums: Ptr, rows: tuple, stride: Vec, j: Vec, count: Vec | None, found: tuple, ahead: Vec
         ) -> None:
             """Several at once share a load and a store, and their terms overlap in the pipeline."""
-            total, found = sums[j], a[j]
+            total, known = sums[j], self.recall(found, j)
             for row in rows:
                 prefetch(row + (ahead + j * lanes))
-                total = combine(total, sweep.term(fetch(row, stride, j * lanes, count), found))
+                total = combine(total, sweep.term(fetch(row, stride, j * lanes, count), known))
             sums[j] = total
 
         @compiled
-        def accumulate(x: Ptr, record: Ptr, width: int, first: int, last: int, a: Ptr, totals: Ptr) -> None:
+        def accumulate(
+            x: Ptr, record: Ptr, width: int, first: int, last: int, found: tuple, totals: Ptr
+        ) -> None:
             stride, whole, used = record[LANE_STRIDE], width // lanes, (width + lanes - 1) // lanes
             ahead = _ROWS_AHEAD * record[REDUCED + 2]
             sums = stack(vectors, working)
             for j in range(used):
                 totals[j] = neutral
-            for chunk in range(first, last, TERMS):
+            for chunk in range(first, last, terms):
                 for j in range(used):
                     sums[j] = neutral
-                end, axes = minimum(chunk + TERMS, last), record + REDUCED
+                end, axes = minimum(chunk + terms, last), record + REDUCED
                 in_fours = end - (end - chunk) % 4
                 for unit in range(chunk, in_fours, 4):
                     rows = (
@@ -250,14 +252,16 @@ class AcrossWalker(_Walker):
                         x + locate(axes, unit + 3)[0],
                     )
                     for j in range(whole):
-                        add_rows(sums, rows, stride, j, None, a, ahead)
+                        add_rows(sums, rows, stride, j, None, found, ahead)
                 for unit in range(in_fours, end):
                     row = x + locate(axes, unit)[0]
                     for j in range(whole):
-                        add_rows(sums, (row,), stride, j, None, a, ahead)
+                        add_rows(sums, (row,), stride, j, None, found, ahead)
                 if whole < used:
                     for unit in range(chunk, end):
-                        add_rows(sums, (x + locate(axes, unit)[0],), stride, whole, width % lanes, a, ahead)
+                        add_rows(
+                            sums, (x + locate(axes, unit)[0],), stride, whole, width % lanes, found, ahead
+                        )
                 for j in range(used):
                     totals[j] = combine(totals[j], convert(sums[j], F64))
 
@@ -265,20 +269,18 @@ class AcrossWalker(_Walker):
 
     def applier(self) -> Callable[..., None]:
         fetch, put, operation, lanes = self.fetch, self.put, self.operation, native_lanes()
-        is_scan, is_affine = operation.is_scan, operation.is_affine
+        mapped, is_affine = self.mapper(), operation.is_affine
 
         @traced
         def apply_once(
-            x: Ptr, out: Ptr, strides: tuple, j: Vec, count: Vec | None, a: Ptr, b: Ptr, affine: tuple
+            x: Ptr, out: Ptr, strides: tuple, j: Vec, count: Vec | None, found: tuple, affine: tuple
         ) -> None:
-            v = self.mapped(fetch(x, strides[0], j * lanes, count), a[j], b[j])
-            if is_scan:
-                v = a[j] = a[j] + v
+            v = mapped(fetch(x, strides[0], j * lanes, count), found, j)
             put(out, strides[1], j * lanes, count, v * affine[0] + affine[1] if is_affine else v)
 
         @compiled
         def apply(
-            x: Ptr, out: Ptr, record: Ptr, width: int, first: int, last: int, a: Ptr, b: Ptr, affine: tuple
+            x: Ptr, out: Ptr, record: Ptr, width: int, first: int, last: int, found: tuple, affine: tuple
         ) -> None:
             strides, (weights, biases) = (record[LANE_STRIDE], record[LANE_OUT_STRIDE]), affine
             ahead = _ROWS_AHEAD * record[REDUCED + 2]
@@ -288,8 +290,8 @@ class AcrossWalker(_Walker):
                 line = weights[unit] if address(weights) else 1.0, biases[unit] if address(biases) else -0.0
                 for j in range(width // lanes):
                     prefetch(row + (ahead + j * lanes))
-                    apply_once(row, out_row, strides, j, None, a, b, line)
+                    apply_once(row, out_row, strides, j, None, found, line)
                 if width % lanes:
-                    apply_once(row, out_row, strides, width // lanes, width % lanes, a, b, line)
+                    apply_once(row, out_row, strides, width // lanes, width % lanes, found, line)
 
         return apply
