@@ -59,6 +59,72 @@ def test_an_edit_recompiles_only_the_kernels_that_reach_it(tmp_path):
     assert compiles_after_editing("simd/compiler.py")
 
 
+UPDATE_THEN_COMPILE = """
+import pathlib, sys, blockscale
+from blockscale.simd.cache import load_kernel
+if sys.argv[1] == "early":
+    import blockscale.kernels.answer
+source = pathlib.Path(blockscale.__file__).parent / "kernels" / "answer.py"
+source.write_text(source.read_text().replace(*sys.argv[2:]))
+print(load_kernel("kernels.answer:build")(0))
+"""
+
+
+def test_an_update_during_a_run_leaves_no_kernel_under_the_wrong_hash(tmp_path):
+    copy = shutil.copytree(Path(blockscale.__file__).parent, tmp_path / "site" / "blockscale")
+    builder = "def build():\n    def answer(x: int):\n        return x + 100\n    return answer\n"
+    (copy / "kernels" / "answer.py").write_text(builder)
+    environment = os.environ | {"BLOCKSCALE_CACHE_DIR": str(tmp_path), "PYTHONPATH": str(copy.parent)}
+
+    def answer(imports, old, new):
+        command = [sys.executable, "-c", UPDATE_THEN_COMPILE, imports, old, new]
+        return int(subprocess.check_output(command, env=environment))
+
+    assert answer("early", "100", "2000") == 100
+    assert answer("late", "2000", "100") == 100  # not to be kept as 2000's kernel
+    assert not (tmp_path / "kernels").exists()
+    assert answer("late", "", "") == 100
+    assert answer("late", "100", "2000") == 100  # from the cache, as the code that was imported expects
+
+
+WHILE_ANOTHER_THREAD_COMPILES = """
+import os, signal, threading
+from blockscale.simd import dispatch
+from blockscale.simd.cache import load_kernel
+import logging
+
+def increment(x: int):
+    return x + 1
+
+def build(waits):
+    if waits:
+        compiling.set()
+        forking.wait()
+        logging.getLogger("as Numba does")
+    return increment
+
+signal.alarm(300)  # ends a deadlock
+dispatch.build, compiling, forking = build, threading.Event(), threading.Event()
+os.register_at_fork(before=forking.set)
+load_kernel("simd.dispatch:build", 0)
+threading.Thread(target=load_kernel, args=("simd.dispatch:build", 1)).start()
+compiling.wait()
+assert load_kernel("simd.dispatch:build", 0)(1) == 2
+if os.fork() == 0:
+    signal.alarm(300)
+    os._exit(load_kernel("simd.dispatch:build", None)(6))
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+def test_a_compilation_stops_neither_loaded_kernels_nor_a_forked_child(tmp_path):
+    command = [sys.executable, "-W", "ignore", "-c", WHILE_ANOTHER_THREAD_COMPILES]
+    done = subprocess.run(
+        command, env=os.environ | {"BLOCKSCALE_CACHE_DIR": str(tmp_path)}, capture_output=True, text=True
+    )
+    assert (done.stdout, done.stderr) == ("7\n", "")
+
+
 def test_an_unknown_path_is_refused(monkeypatch):
     monkeypatch.setenv("BLOCKSCALE_ISA", "mmx")
     with pytest.raises(BlockscaleError, match="portable"):

@@ -10,6 +10,7 @@ def package(tmp_path, monkeypatch):
 
     def forget():
         sources._read.cache_clear()
+        sources._source.cache_clear()
         sources._members.cache_clear()
 
     def write(**files):

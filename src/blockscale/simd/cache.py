@@ -7,24 +7,29 @@ a kernel is asked for by its builder's name, not by the function itself.
 import contextlib
 import functools
 import hashlib
+import logging  # noqa: F401  (see the end)
 import os
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from importlib import import_module
 from pathlib import Path
 
-import llvmlite
+import llvmlite.binding
 
 from blockscale.simd.isa import Isa, active_isa
 from blockscale.simd.loader import Kernel, MachineCode
-from blockscale.simd.sources import source_digest
+from blockscale.simd.sources import are_as_imported, remember, source_digest
 
 _KERNELS_IN_MEMORY = 512
 _KERNELS_ON_DISK = 4096
 
-_building = threading.RLock()
+_compiling = threading.RLock()
+_held_for_fork = contextlib.ExitStack()
 _listeners: list[Callable[[str], None]] = []
+
+remember("blockscale.kernels", "blockscale.simd", "blockscale.formats", "blockscale.errors")
 
 
 def load_kernel(builder: str, *constants: Hashable, isa: Isa | None = None) -> Kernel:
@@ -32,8 +37,7 @@ def load_kernel(builder: str, *constants: Hashable, isa: Isa | None = None) -> K
 
     `builder` is "module:function" under blockscale. A constant's repr must say all that it holds.
     """
-    with _building:
-        return _load(builder, constants, isa or active_isa())
+    return _load(builder, constants, isa or active_isa())
 
 
 @contextlib.contextmanager
@@ -64,21 +68,30 @@ def write_quietly(path: Path, content: bytes) -> None:
 
 @functools.lru_cache(maxsize=_KERNELS_IN_MEMORY)
 def _load(builder: str, constants: tuple[Hashable, ...], isa: Isa) -> Kernel:
-    module, function = f"blockscale.{builder}".split(":")
     # No import statement leads to the compiler, or to the codec that a format names.
     codecs = [f"blockscale.kernels.codecs.{fmt.kernels}" for fmt in constants if hasattr(fmt, "kernels")]
-    sources = source_digest(module, "blockscale.simd.compiler", *codecs)
-    identity = (builder, isa, constants, llvmlite.__version__, sources)
+    modules = f"blockscale.{builder.partition(':')[0]}", "blockscale.simd.compiler", *codecs
+    identity = (builder, isa, constants, llvmlite.__version__, source_digest(*modules))
     path = cache_folder() / "kernels" / hashlib.sha256(repr(identity).encode()).hexdigest()[:40]
-    code = _read(path)
-    if code is None:
-        label = " ".join([function, *(constant.name for constant in constants if hasattr(constant, "name"))])
-        for listener in list(_listeners):
-            listener(label.replace("_", " ", function.count("_")))
-        from blockscale.simd.compiler import compile_kernel
+    if code := _read(path):
+        return Kernel(code, isa)
+    with _compiling:
+        return _compile(builder, constants, isa, modules, path)
 
-        build = getattr(import_module(module), function)
-        code = compile_kernel(lambda: build(*constants), isa, label)
+
+@functools.lru_cache(maxsize=64)  # for the threads that have waited for the same kernel
+def _compile(
+    builder: str, constants: tuple[Hashable, ...], isa: Isa, modules: tuple[str, ...], path: Path
+) -> Kernel:
+    function = builder.partition(":")[2]
+    label = " ".join([function, *(constant.name for constant in constants if hasattr(constant, "name"))])
+    for listener in list(_listeners):
+        listener(label.replace("_", " ", function.count("_")))
+    from blockscale.simd.compiler import compile_kernel
+
+    build = getattr(import_module(modules[0]), function)
+    code = compile_kernel(lambda: build(*constants), isa, label)
+    if are_as_imported(*modules):  # or it may come from old modules and new, which no hash describes
         body = code.signature.encode() + b"\n" + code.image
         write_quietly(path, hashlib.sha256(body).digest() + body)
         _evict(path.parent)
@@ -105,9 +118,19 @@ def _evict(folder: Path) -> None:
                 entry.unlink()
 
 
-def _reset_after_fork() -> None:
-    global _building
-    _building = threading.RLock()
+def _wait_for_compilers() -> None:
+    """A child would inherit their locks and half-imported modules, but not the thread that finishes them."""
+    _held_for_fork.enter_context(_compiling)
+    if numba_lock := getattr(sys.modules.get("numba.core.compiler_lock"), "global_compiler_lock", None):
+        _held_for_fork.enter_context(numba_lock)  # the program's own functions take it too
+    _held_for_fork.enter_context(llvmlite.binding.ffi.lib._lock)
 
 
-os.register_at_fork(after_in_child=_reset_after_fork)
+def _release_compilers() -> None:
+    _held_for_fork.pop_all().close()
+
+
+# The latest hook runs first. This one must run before logging's takes a lock that a compiler needs.
+os.register_at_fork(
+    before=_wait_for_compilers, after_in_parent=_release_compilers, after_in_child=_release_compilers
+)

@@ -1,4 +1,7 @@
-"""The source files that a kernel is built from, found without importing them."""
+"""The source files that a kernel is built from, found without importing them.
+
+Each is read once, and `remember` does so early: an update of the package during a run changes no hash.
+"""
 
 import functools
 import hashlib
@@ -14,17 +17,46 @@ _IMPORT = re.compile(r"(?:from *([\w.]+) *)?import\b *(\((?:#.*|[^)])*\)|[^;\n]*
 
 def source_digest(*modules: str) -> str:
     """A hash of these modules and of all that they import from this package, directly or not."""
+    return hashlib.sha256(b"".join(_read(module)[0] for module in _reached(modules))).hexdigest()
+
+
+def are_as_imported(*modules: str) -> bool:
+    """Do the files of `source_digest` still hold what it is a hash of?"""
+    try:
+        return all(_file(module).read_bytes() == _source(module) for module in _reached(modules))
+    except OSError:
+        return False
+
+
+def remember(*modules: str) -> None:
+    """Read these modules or packages now."""
+    for module in modules:
+        with suppress(OSError):  # not everything in a folder is a module
+            _source(module)
+            remember(*_members(module))
+
+
+def _reached(modules: tuple[str, ...]) -> list[str]:
     reached = list(modules)
     for module in reached:  # grows as it goes
         reached += [name for name in _read(module)[1] if name not in reached]
-    return hashlib.sha256(b"".join(_read(module)[0] for module in sorted(reached))).hexdigest()
+    return sorted(reached)
+
+
+def _file(module: str) -> Path:
+    place = module.replace(".", "/")
+    return _ROOT / (f"{place}/__init__.py" if _members(module) else f"{place}.py")
+
+
+@functools.cache
+def _source(module: str) -> bytes:
+    return _file(module).read_bytes()
 
 
 @functools.cache
 def _read(module: str) -> tuple[bytes, set[str]]:
     """Its hash, and the modules that it imports."""
-    place, parent = module.replace(".", "/"), module.rpartition(".")[0]
-    source = (_ROOT / (f"{place}/__init__.py" if _members(module) else f"{place}.py")).read_bytes()
+    source, parent = _source(module), module.rpartition(".")[0]
     names = [parent]
     for origin, listed in _IMPORT.findall(source.decode().replace("\\\n", " ")):
         with suppress(ImportError):  # too many dots

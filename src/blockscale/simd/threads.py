@@ -1,11 +1,10 @@
-"""How many threads to use."""
+"""How many threads to use: never more than can run at once, since the others would only take turns."""
 
 import functools
-import math
 import os
-from pathlib import Path
 
 from blockscale.errors import BlockscaleError
+from blockscale.simd.quota import cpu_quota
 
 
 def default_threads() -> int:
@@ -15,7 +14,7 @@ def default_threads() -> int:
         return _usable_cpus()
     if not chosen.isdecimal() or not 1 <= int(chosen) <= 1024:
         raise BlockscaleError(f"BLOCKSCALE_THREADS={chosen!r}: give a number from 1 to 1024, or unset it")
-    return int(chosen)
+    return min(int(chosen), _usable_cpus())
 
 
 def thread_count(threads: int | None) -> int:
@@ -24,14 +23,13 @@ def thread_count(threads: int | None) -> int:
         return default_threads()
     if not isinstance(threads, int) or not 1 <= threads <= 1024:
         raise BlockscaleError(f"cannot use {threads!r} threads; give a number from 1 to 1024")
-    return threads
+    return min(threads, _usable_cpus())
 
 
 @functools.cache
 def _usable_cpus() -> int:
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:  # a container's quota
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cpus, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):
-        return cpus
+    return min(cpus, cpu_quota() or cpus)
+
+
+os.register_at_fork(after_in_child=_usable_cpus.cache_clear)  # workers are often pinned or moved
