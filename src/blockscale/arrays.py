@@ -197,6 +197,10 @@ def _view(x: Array, name: str) -> np.ndarray:
     if not is_tensor(x):
         if isinstance(x, np.ma.MaskedArray):
             raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled(...)")
+        if hasattr(x, "dequantize"):
+            raise TypeError(
+                f"{name} is quantized; pass {name}.dequantize(), or multiply with blockscale.linear"
+            )
         return np.asarray(x)
     refuse_gradient(x, name)
     if not x.is_cpu:

@@ -1,12 +1,15 @@
 """Tiling plans for `blockscale.matmul`: see one, tune one, or bind one to a shape."""
 
+import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from blockscale.arrays import Array, DTypeLike, as_array, deliver, is_tensor, result_buffer
 from blockscale.kernels.matmul import tuning
 from blockscale.kernels.matmul.plan import Plan
+from blockscale.ops.linear import Quantized, linear, nominal_type
 from blockscale.ops.matmul import check_tiling, matmul, multiplier_for
 from blockscale.ops.matrices import Problem, bias_vector, float_name, pose, product_dtype
 from blockscale.simd.buffers import address_of
@@ -49,15 +52,19 @@ def prepare(
     """Plan and compile for matrices of these shapes, strides and types, and for a bias if one is given.
 
     With `bounds`, any M, N and K up to those three will do, and any strides of the same orientation.
+    A quantized `b` is a weight, [N, K], and the product is `blockscale.linear`'s.
     """
     check_tiling(tiling)
+    limits = None if bounds is None else _checked_bounds(bounds)
+    if isinstance(b, Quantized):
+        if isinstance(tiling, Plan):
+            raise ValueError("a quantized weight's product follows no Plan; leave out tiling")
+        result = linear(a, b, bias=bias, dtype=dtype)  # checks, packs and compiles
+        return _PreparedLinear(_linear_signature(a, b), limits, bias is not None, result.dtype)
     problem = _problem(a, b, dtype, bias is not None)
     bias_vector(bias, problem.n)  # checks it
-    if bounds is not None:
-        if np.shape(bounds) != (3,) or not all(isinstance(n, int | np.integer) and n > 0 for n in bounds):
-            raise ValueError(f"bounds is {bounds!r}; give three positive integers, for M, N and K")
-        m, n, k = map(int, bounds)
-        problem = Problem(problem.types, m, n, k, 0, 0, 0, problem.has_bias)
+    if limits:
+        problem = Problem(problem.types, *limits, 0, 0, 0, problem.has_bias)
     return Prepared(problem, tiling, bounds is not None, _signature(as_array(a, "a"), as_array(b, "b")))
 
 
@@ -80,8 +87,7 @@ class Prepared:
 
     def __call__(self, a: Array, b: Array, *, bias: Array = None, out: Array = None) -> Array:
         left, right, problem = as_array(a, "a"), as_array(b, "b"), self._problem
-        if (bias is not None) != problem.has_bias:
-            raise ValueError(f"this product was prepared {'with' if problem.has_bias else 'without'} a bias")
+        _check_bias(bias, problem.has_bias)
         if self._bounded:
             left, right, problem = self._within_bounds(left, right)
         elif (found := _signature(left, right)) != self._expected:
@@ -103,13 +109,53 @@ class Prepared:
     def _within_bounds(self, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray, Problem]:
         built = self._problem
         a, b, problem = pose(a, b, self._dtype, bool(built.has_bias), like=built.types)
-        if any(size > bound for size, bound in zip(problem.shape, built.shape, strict=True)):
-            raise ValueError(
-                f"this product was prepared for M, N and K up to {built.shape}, not {problem.shape}"
-            )
+        _check_sizes(problem.shape, built.shape)
         if problem.types != built.types:
             raise ValueError(f"this product was prepared for {built.types[:2]}, not {problem.types[:2]}")
         return a, b, problem
+
+
+class _PreparedLinear(Prepared):
+    def __init__(self, expected: tuple, bounds: tuple | None, has_bias: bool, dtype: DTypeLike) -> None:
+        self._arguments = expected, bounds, has_bias, dtype
+
+    def __reduce__(self) -> tuple:
+        return _PreparedLinear, self._arguments
+
+    @property
+    def plan(self) -> Plan:
+        raise AttributeError("a quantized weight's product follows no Plan")
+
+    def __call__(self, a: Array, b: Array, *, bias: Array = None, out: Array = None) -> Array:
+        (expected, bounds, has_bias, dtype), found = self._arguments, _linear_signature(a, b)
+        _check_bias(bias, has_bias)
+        if found[1:] != expected[1:] if bounds else found != expected:
+            raise ValueError(f"this product was prepared for (sizes, dtype, weight) {expected}, not {found}")
+        _check_sizes(found[0], bounds or found[0])
+        return linear(a, b, bias=bias, dtype=dtype, out=out)
+
+
+def _linear_signature(x: Any, weight: Any) -> tuple:
+    """M, N and K, then what may not vary with them."""
+    sizes = math.prod(np.shape(x)[:-1]), *np.shape(weight)
+    return sizes, nominal_type(x, "a"), type(weight).__name__, getattr(weight, "format", None)
+
+
+def _checked_bounds(bounds: tuple[int, int, int]) -> tuple[int, int, int]:
+    if np.shape(bounds) != (3,) or not all(isinstance(n, int | np.integer) and n > 0 for n in bounds):
+        raise ValueError(f"bounds is {bounds!r}; give three positive integers, for M, N and K")
+    m, n, k = map(int, bounds)
+    return m, n, k
+
+
+def _check_sizes(sizes: tuple, bounds: tuple) -> None:
+    if any(size > bound for size, bound in zip(sizes, bounds, strict=False)):
+        raise ValueError(f"this product was prepared for M, N and K up to {bounds}, not {sizes}")
+
+
+def _check_bias(bias: Array, has_bias: int) -> None:
+    if (bias is not None) != has_bias:
+        raise ValueError(f"this product was prepared {'with' if has_bias else 'without'} a bias")
 
 
 def _signature(*matrices: np.ndarray) -> list[tuple]:

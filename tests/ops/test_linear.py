@@ -7,8 +7,9 @@ import torch
 from ml_dtypes import bfloat16
 
 import blockscale
-from blockscale import mx
+from blockscale import mx, tiling
 from blockscale.formats import BLOCK_FORMATS
+from blockscale.formats.microscaling import MICRO_FORMATS
 
 
 def as_q8(x):
@@ -100,3 +101,61 @@ def test_two_mxfp8_tensors(isa):
     left, right = (operand.dequantize(dtype=torch.float32).double() for operand in (x, weight))
     result = blockscale.linear(x, weight, dtype=torch.float32)
     assert ((result - left @ right.T).abs() <= 2.0**-20 * left.abs() @ right.abs().T).all()
+
+
+def values_of(operand):
+    if isinstance(operand, blockscale.QuantizedTensor):
+        return operand.dequantize().double()
+    return (operand if torch.is_tensor(operand) else operand.dequantize(dtype=torch.float32)).double()
+
+
+KINDS = {
+    "plain": lambda x: x,
+    **{name: lambda x, name=name: mx.quantize(x, name) for name in MICRO_FORMATS},
+    "swizzled": lambda x: mx.quantize(x, "mxfp8_e4m3", swizzled=True),
+    "row-wise": mx.MXFP8Quantizer(mx.DType.kFloat8E4M3),
+    "column-wise": mx.MXFP8Quantizer(mx.DType.kFloat8E4M3, rowwise=False),
+    "packed": lambda x: blockscale.pack(x, "f16"),  # which leaves x unrounded
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_of_operand_multiplies_with_the_others(kind):
+    torch.manual_seed(5)
+    x, weight, bias = torch.randn(2, 16, 64), torch.randn(96, 64), torch.randn(96)
+    for first, second in ((kind, "plain"), ("plain", kind), (kind, kind), ("swizzled", kind)):
+        operands = KINDS[first](x), KINDS[second](weight)
+        left, right = map(values_of, operands)
+        error = blockscale.linear(*operands, bias=bias) - torch.nn.functional.linear(
+            left, right, bias.double()
+        )
+        assert (error.abs() <= 2.0**-20 * (left.abs() @ right.abs().T + bias.abs())).all()  # float32's sums
+
+
+def test_a_quantized_weight_leaves_the_result_in_the_type_of_x():
+    weight = mx.quantize(np.full((3, 32), 64000, np.float16), "mxfp4")  # 65536, which is no float16
+    result = blockscale.linear(np.full(32, 2**-10, np.float16), weight)
+    assert (result.dtype, result.tolist()) == (np.float16, [2048] * 3)
+
+
+@pytest.mark.parametrize("quantize", [blockscale.pack, mx.quantize])
+def test_a_product_is_prepared_for_a_quantized_weight(quantize):
+    rng = np.random.default_rng(6)
+    x, weight = rng.standard_normal((16, 64), "f4"), quantize(rng.standard_normal((96, 64), "f4"), "mxfp4")
+    bias, out = np.arange(96), np.empty((16, 96), "f4")
+    fixed = pickle.loads(pickle.dumps(tiling.prepare(x, weight, bias=bias)))
+    assert fixed(x, weight, bias=bias, out=out) is out
+    np.testing.assert_array_equal(out, blockscale.linear(x, weight, bias=bias))
+    bounded = tiling.prepare(x, weight, bounds=(8, 96, 64))
+    np.testing.assert_array_equal(bounded(x[:5], weight), blockscale.linear(x[:5], weight))
+    for wrong in (
+        lambda: fixed(x[:5], weight, bias=bias),
+        lambda: fixed(x, weight),
+        lambda: bounded(x, weight),
+        lambda: bounded(x[:5], weight.dequantize()),
+    ):
+        with pytest.raises(ValueError, match="was prepared"):
+            wrong()
+    for takes_arrays in (blockscale.matmul, tiling.plan, lambda _, b: blockscale.sum(b)):
+        with pytest.raises(TypeError, match="is quantized"):
+            takes_arrays(x, weight)
