@@ -167,3 +167,15 @@ def test_narrow_formats_never_reach_the_gpu_kernel(monkeypatch):
     monkeypatch.setattr("blockscale.mx.general.on_gpu", lambda data: True)
     with pytest.raises(RuntimeError, match="no kernel for a GPU"):
         quantized.dequantize()
+
+
+@pytest.mark.parametrize(("fp8_dtype", "first_lost"), [(E4M3, 63488), (E5M2, 61440)])
+def test_the_top_of_float16_comes_back_as_transformer_engines_does(fp8_dtype, first_lost):
+    """Its kernel multiplies in float32 and then casts, without saturating, as torch does here."""
+    x = torch.arange(0x7800, 0x7C00, dtype=torch.int16).view(torch.float16).reshape(32, 32)
+    quantized = mx.MXFP8Quantizer(fp8_dtype)(x)
+    codes = quantized._rowwise_data.view(torch.float8_e4m3fn if fp8_dtype == E4M3 else torch.float8_e5m2)
+    wide = codes.float() * quantized._rowwise_scale_inv[:32, :1].view(torch.float8_e8m0fnu).float()
+    assert torch.equal(quantized.dequantize(), wide.half())
+    assert torch.equal(quantized.dequantize().isinf(), x >= first_lost)
+    assert quantized.dequantize(dtype=torch.float32).max() == 65536

@@ -63,8 +63,24 @@ def test_swapping_keeps_parameters_and_state():
     for network in (model, plain):
         network(x).square().sum().backward()
     assert 0 < (model[0].weight.grad - plain[0].weight.grad).norm() < 0.3 * plain[0].weight.grad.norm()
-    with torch.inference_mode():
-        assert torch.equal(torch.compile(model, backend="eager")(x), model(x))
+
+
+def test_torch_compile_compiles_what_lies_around_the_layer():
+    layer, x, graphs = MXLinear(32, 64), torch.randn(9, 32, requires_grad=True), []
+
+    def network(x):
+        return layer(x.sin()).cos()
+
+    def recording_backend(graph, _):
+        graphs.append([node.target for node in graph.graph.nodes if node.op.startswith("call")])
+        return graph
+
+    results = []
+    for function in (network, torch.compile(network, backend=recording_backend)):
+        y = function(x)
+        results.append((y, *torch.autograd.grad(y.sum(), (x, *layer.parameters()))))
+    assert graphs == [["sin"], ["cos"]]
+    assert all(map(torch.equal, *results))
 
 
 def test_bad_layers_and_inputs_are_refused():
