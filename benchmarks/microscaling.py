@@ -2,11 +2,14 @@
 
     python benchmarks/microscaling.py [--size 4096] [--threads 2] [--rounds 31]
 
-Times are medians of interleaved rounds, after a warm-up that compiles everything. Our outputs are
-preallocated; torchao allocates its own. The targets are for the default size.
+Times are medians of interleaved rounds, after a warm-up that compiles everything. Every comparison is of
+equal work, from the bf16 matrix to a payload and its scales. Against torchao both sides allocate their
+outputs, and torchao takes the faster of its routes; against a copy neither allocates. The targets are for
+the default size.
 """
 
 import argparse
+import math
 import os
 import statistics
 import time
@@ -24,14 +27,15 @@ from blockscale.simd.isa import active_isa
 
 E4M3 = mx.DType.kFloat8E4M3
 PAUSE = 0.02  # seconds for the last case's threads to stop spinning
+COPYING = ", copying first"
 # A case, the case to compare it with, and the least speed-up; against a copy, the highest ratio of times.
 TARGETS = (
-    ("row-wise", "torchao row-wise", 3),
+    ("row-wise, allocating", "torchao row-wise", 3),
     ("row-wise", "copy", 2.5),
-    ("cast-and-transpose", "torchao transpose", 25),
-    ("cast-and-transpose", "copy", 3.5),
-    ("cast-and-transpose, swizzled", "torchao transpose, swizzled", 25),
-    ("cast-and-transpose, swizzled", "copy", 3.5),
+    ("scales, then cast-and-transpose, allocating", "torchao transpose", 3),
+    ("scales, then cast-and-transpose", "copy", 3.5),
+    ("scales, then cast-and-transpose, swizzled, allocating", "torchao transpose, swizzled", 3),
+    ("scales, then cast-and-transpose, swizzled", "copy", 3.5),
     ("scales, then cast-and-transpose", "column-wise, then byte transpose", 1.0),
 )
 Cases = dict[str, Callable[[], object]]
@@ -50,6 +54,10 @@ def our_cases(x: torch.Tensor) -> Cases:
     def fused(scales: torch.Tensor, swizzled: bool = False) -> None:
         mx.mxfp8_scaling_transpose_cast(x, scales, out, out_scales, *x.shape, E4M3, swizzled)
 
+    def allocating(swizzled: bool) -> object:
+        found = by_columns.columnwise_scales(x)
+        return by_rows.quantize_rowwise_transpose(x, found, with_gemm_swizzled_scales=swizzled)
+
     def unfused() -> None:
         by_columns(x, out=columns)
         out.copy_(columns._columnwise_data.t())
@@ -57,27 +65,41 @@ def our_cases(x: torch.Tensor) -> Cases:
 
     return {
         "row-wise": lambda: by_rows(x, out=rows),
+        "row-wise, allocating": lambda: by_rows(x),
         "column-wise": lambda: by_columns(x, out=columns),
         "both directions": lambda: by_both(x, out=both),
         "cast-and-transpose": lambda: fused(scales),
         "cast-and-transpose, swizzled": lambda: fused(scales, swizzled=True),
         "scales, then cast-and-transpose": lambda: fused(by_columns.columnwise_scales(x)),
+        "scales, then cast-and-transpose, allocating": lambda: allocating(False),
+        "scales, then cast-and-transpose, swizzled": lambda: fused(by_columns.columnwise_scales(x), True),
+        "scales, then cast-and-transpose, swizzled, allocating": lambda: allocating(True),
         "column-wise, then byte transpose": unfused,
     }
 
 
-def peer_cases(x: torch.Tensor) -> Cases:
-    def quantize(source: torch.Tensor, swizzled: bool = False) -> object:
-        scales, data = to_mx(source.contiguous(), torch.float8_e4m3fn, 32, ScaleCalculationMode.RCEIL)
-        # As bytes, since Inductor cannot move E8M0 on the CPU.
-        return to_blocked(scales.view(torch.uint8)) if swizzled else scales, data
+def torchao_quantize(source: torch.Tensor, swizzled: bool = False) -> object:
+    scales, data = to_mx(source.contiguous(), torch.float8_e4m3fn, 32, ScaleCalculationMode.RCEIL)
+    # As bytes, since Inductor cannot move E8M0 on the CPU.
+    return to_blocked(scales.view(torch.uint8)) if swizzled else scales, data
 
+
+def peer_cases(x: torch.Tensor) -> Cases:
     copy = torch.empty_like(x)
     return {
         "copy": lambda: copy.copy_(x),
-        "torchao row-wise": torch.compile(lambda: quantize(x)),
-        "torchao transpose": torch.compile(lambda: quantize(x.t())),
-        "torchao transpose, swizzled": torch.compile(lambda: quantize(x.t(), swizzled=True)),
+        "torchao row-wise": torch.compile(lambda: torchao_quantize(x)),
+        "torchao transpose": torch.compile(lambda: torchao_quantize(x.t())),
+        "torchao transpose, swizzled": torch.compile(lambda: torchao_quantize(x.t(), swizzled=True)),
+    }
+
+
+def peer_cases_that_copy_first(x: torch.Tensor) -> Cases:
+    """On a CPU, Inductor's fused transpose can be far slower than torch's own."""
+    quantize = torch.compile(torchao_quantize)
+    return {
+        "torchao transpose" + COPYING: lambda: quantize(x.t().contiguous()),
+        "torchao transpose, swizzled" + COPYING: lambda: quantize(x.t().contiguous(), swizzled=True),
     }
 
 
@@ -116,19 +138,21 @@ def main() -> None:
 
     x = (4 * torch.randn(options.size, options.size)).bfloat16()
     ours = our_cases(x)
-    seconds = median_seconds(peer_cases(x) | ours, options.rounds)
-    extras = {name: f"{extra_bytes(case) / x.nbytes:.2%}" for name, case in ours.items()}
+    seconds = median_seconds(peer_cases(x) | peer_cases_that_copy_first(x) | ours, options.rounds)
+    in_place = {name: case for name, case in ours.items() if not name.endswith("allocating")}
+    extras = {name: f"{extra_bytes(case) / x.nbytes:.2%}" for name, case in in_place.items()}
     machine = f"{active_isa().name}, {options.threads} threads"
     print(f"{options.size} × {options.size} bf16; {machine}; torch {torch.__version__}.\n")
     shown = {name: f"{taken * 1e3:.2f} ms" for name, taken in seconds.items()}
 
     def row(name: str, other: str, limit: float) -> tuple:
+        other = min((other, other + COPYING), key=lambda route: seconds.get(route, math.inf))
         cells, ratio = (f"{name} / {other}", shown[name], shown[other]), seconds[name] / seconds[other]
         return at_most(*cells, ratio, limit) if other == "copy" else at_least(*cells, 1 / ratio, limit)
 
     print_table(TARGET_HEADER, (row(*target) for target in TARGETS))
     print_table(
-        ("Case", "Time", "Extra memory (target 5 %)"), ((name, shown[name], extras[name]) for name in ours)
+        ("Case", "Time", "Extra memory (target 5 %)"), ((name, shown[name], extras[name]) for name in extras)
     )
 
 
