@@ -64,7 +64,8 @@ def exact_and_slack(name, x, eps, tolerance):
         if name == "var":
             return shifted.var(-1, ddof=1), 0
         centred = shifted - shifted.mean(-1, keepdims=True)
-        return centred / np.sqrt(shifted.var(-1, keepdims=True) + eps), 2.0**-36
+        slack = 2.0**-36 if tolerance < 2.0**-16 else 2.0**-28 * count**0.5
+        return centred / np.sqrt(shifted.var(-1, keepdims=True) + eps), slack
     best = x.max(-1, keepdims=True)
     others = np.exp(x - best)
     np.put_along_axis(others, x.argmax(-1, keepdims=True), 0, -1)

@@ -72,7 +72,7 @@ def _values(operand: Any) -> Array:
     """In float32, since the nominal type would round them again, or overflow."""
     if isinstance(operand, QuantizedTensor):
         return operand.dequantize()
-    return operand.dequantize(dtype=np.float32) if isinstance(operand, Quantized) else operand
+    return operand.dequantize(dtype=np.float32) if isinstance(operand, MXFP8Tensor | MXTensor) else operand
 
 
 def _fp8_rows(operand: Any) -> _Fp8Rows | None:
