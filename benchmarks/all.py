@@ -1,6 +1,6 @@
 """Run the benchmarks, and write their tables and plot into the manual.
 
-    python benchmarks/all.py --eval-text eval.txt --calibration-text calibration.txt [SUITE ...]
+    python benchmarks/all.py --eval-text eval.txt --calibration-text calibration.txt --fork BIN [SUITE ...]
 
 A suite's output replaces what lies between its two marks on its page. One that fails leaves that as it is.
 Each figure's target, and whether it is met, is printed but stays out of the manual.
@@ -25,11 +25,12 @@ from blockscale.simd.isa import active_isa
 DOCS = ROOT / "docs"
 # Each is a script here, with these arguments.
 SUITES = {
-    "quantizing": "",
+    "quantizing": "{fork}/llama-quantize",
     "cluster": "",
     "calibrating": "{calibration}",
     "quality": "{eval} {calibration}",
     "presets": "{eval} {calibration}",
+    "fork": "{fork}/llama-perplexity {eval} {calibration}",
     "safetensors_quality": f"{SMALL} {{eval}} --calibration-text {{calibration}}",
     "inference": "",
     "compute": "",
@@ -73,6 +74,9 @@ def parse_arguments() -> tuple[list[str], dict[str, Path]]:
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"default: {' '.join(SUITES)}")
     parser.add_argument("--eval-text", type=Path)
     parser.add_argument("--calibration-text", type=Path)
+    parser.add_argument(
+        "--fork", type=Path, metavar="BIN", help="the programs of a ROCmFPX fork of llama.cpp"
+    )
     options = parser.parse_args()
     suites = options.suites or list(SUITES)
     texts = {"eval": options.eval_text, "calibration": options.calibration_text}
@@ -82,9 +86,11 @@ def parse_arguments() -> tuple[list[str], dict[str, Path]]:
         for name, path in texts.items():
             if f"{{{name}}}" in SUITES[suite] and not (path and path.is_file()):
                 parser.error(f"{suite} needs a file for --{name}-text")
+        if "{fork}" in SUITES[suite] and not options.fork:
+            parser.error(f"{suite} needs --fork, the folder of a fork's programs; or name other suites")
     if "inference" in suites and not importlib.util.find_spec("llama_cpp"):
         parser.error("inference needs its peer: pip install llama-cpp-python")
-    return suites, texts
+    return suites, texts | {"fork": options.fork}
 
 
 def main() -> None:

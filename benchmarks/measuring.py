@@ -2,7 +2,6 @@
 
 import os
 import random
-import shutil
 import statistics
 import subprocess
 import sys
@@ -87,15 +86,6 @@ def run_process(*command: object, **environment: str) -> Run:
 
 def run_blockscale(*arguments: object, **environment: str) -> Run:
     return run_process(Path(sys.executable).with_name("blockscale"), *arguments, **environment)
-
-
-def llama_tool(name: str) -> str:
-    prefix = Path(os.environ.get("LLAMA_CPP_PREFIX", ROOT / ".peers" / "llama.cpp"))
-    return (
-        shutil.which(name, path=prefix / "bin")
-        or shutil.which(name)
-        or sys.exit(f"{name} is not installed; run .ci/setup, or set LLAMA_CPP_PREFIX")
-    )
 
 
 def print_table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:

@@ -5,14 +5,16 @@ from pathlib import Path
 
 # What each stands for, and a pattern for its rows. A headline spans all of them, never the best alone.
 _HEADLINES = {
-    "Quantizing to the default preset, against `llama-quantize` to `Q4_K_M`: time": r"preset ROCmFP4 /",
+    "Quantizing to the default preset, against the fork's `llama-quantize`: time": r"M, default preset",
     "Quantizing to pure ROCmFP4, against its unsearched `Q4_0`: time": r"--pure ROCmFP4 /",
+    "The ROCm encoders alone, against the fork's: speed": r"^Encoder,",
     "Quantizing: peak memory, up to a 7 GB source": r"^Peak memory|MoE checkpoint: peak",
     "KL divergence of 135M in 91.7 MB, with an imatrix": r"^ROCmFP4, imatrix",
     "The same with `--calibrate`": r"^ROCmFP4, --calibrate",
     "The same with `--target-size`": r"^--target-size 91",
+    "Calibrated files' perplexity in the fork, against `eval`'s: difference": r"^In the fork:",
     "Calibrated safetensors, against torchao's rounding: KL divergence": r"calibrated / torchao",
-    "`--calibrate`, against `imatrix`: time": r"^--calibrate / imatrix, 135M",
+    "`--calibrate`, against `imatrix`: time": r"^--calibrate / imatrix, 135M$",
     "Decoding, against native llama.cpp on Q4_0: speed": r", decode,",
     "Prefill, likewise": r", prefill \d",
     "Start to first token, up to a 2 GB model": r"first token",

@@ -1,20 +1,27 @@
-"""`blockscale quantize` and the encoders, beside conda-forge's llama-quantize. Needs 25 GB of disk."""
+"""`blockscale quantize` and the encoders, beside a ROCmFPX fork built for this CPU. Needs 25 GB of disk.
 
+python benchmarks/quantizing.py FORK/build/bin/llama-quantize
+"""
+
+import ctypes
+import functools
 import os
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
 from measuring import (
+    ROOT,
     TARGET_HEADER,
     THREADS,
     WORK,
     Run,
     at_least,
     at_most,
-    llama_tool,
     medians,
     print_table,
     run_blockscale,
@@ -25,13 +32,14 @@ from measuring import (
 use_two_threads()
 
 import numpy as np
-from synthetic import MEDIUM, checkpoint, gguf, weights_in
+from synthetic import MEDIUM, SMALL, checkpoint, gguf, weights_in
 
 import blockscale
-from blockscale.formats import ROCM_FORMATS
+from blockscale.formats import Q2_0_ROCMFPX, ROCM_FORMATS, Format
 from blockscale.models.source import open_model
 
 OUT = WORK / "out.gguf"
+IMATRIX = ROOT / "tests" / "golden" / "smollm2-135m.imatrix.gguf"
 
 
 def ours(source: Path, *options: str, **environment: str) -> Run:
@@ -40,37 +48,43 @@ def ours(source: Path, *options: str, **environment: str) -> Run:
     return run_blockscale("quantize", source, "-o", OUT, *options, **environment)
 
 
-def theirs(source: Path, preset: str, *options: str) -> Run:
+def theirs(program: Path, source: Path, preset: str, *options: str) -> Run:
     OUT.unlink(missing_ok=True)
     os.sync()
-    return run_process(llama_tool("llama-quantize"), *options, source, OUT, preset, THREADS)
+    return run_process(program, *options, source, OUT, preset, THREADS)
 
 
 def race(
-    what: str, source: Path, options: tuple[str, ...], peer: tuple[str, ...], rounds: int, target: float
+    program: Path, what: str, source: Path, own: tuple, peer: tuple, rounds: int, target: float
 ) -> tuple:
-    ours(source, *options)
-    pairs = [(ours(source, *options).seconds, theirs(source, *peer).seconds) for _ in range(rounds)]
-    own, other = map(statistics.median, zip(*pairs, strict=True))
-    return at_most(what, f"{own:.2f} s", f"{other:.2f} s", own / other, target)
+    ours(source, *own)
+    pairs = [(ours(source, *own).seconds, theirs(program, source, *peer).seconds) for _ in range(rounds)]
+    first, second = map(statistics.median, zip(*pairs, strict=True))
+    return at_most(what, f"{first:.2f} s", f"{second:.2f} s", first / second, target)
 
 
-def encoder_rates(source: Path) -> Iterator[tuple]:
-    peer = weights_in(source) / theirs(source, "IQ4_NL", "--pure").seconds
-    matrices = [t.read(0, t.rows) for t in open_model(source).tensors if len(t.shape) == 2]
-    count = sum(matrix.size for matrix in matrices)
-    importance = np.random.default_rng(0).lognormal(0, 1.5, 4096)
-    for fmt in ROCM_FORMATS:
-        for weighted in (False, True):
+def encoder_rates(program: Path, source: Path) -> list[tuple]:
+    """In memory and on one thread each, from the same float32 rows to the same bytes."""
+    quantize = ctypes.CDLL(str(next(program.parent.glob("libggml-base.*")))).ggml_quantize_chunk
+    quantize.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3, ctypes.c_void_p]
+    matrices = [t for t in open_model(source).tensors if t.name.endswith("ffn_up.weight")][::8]
+    x = np.concatenate([t.read(0, t.rows) for t in matrices]).astype(np.float32)
+    vector = np.random.default_rng(0).lognormal(0, 1.5, x.shape[1]).astype(np.float32)
 
-            def encode_all(name: str = fmt.name, weighted: bool = weighted) -> None:
-                for matrix in matrices:
-                    blockscale.encode(matrix, name, importance[: matrix.shape[1]] if weighted else None)
+    def row(fmt: Format, importance: np.ndarray | None) -> tuple:
+        encode = functools.partial(blockscale.encode, x, fmt.name, importance)
+        out, address = np.empty_like(encode()), None if importance is None else importance.ctypes.data
+        peer = functools.partial(quantize, fmt.ggml_id, x.ctypes.data, out.ctypes.data, 0, *x.shape, address)
+        own, other = (x.size / seconds for seconds in medians({"ours": encode, "peer": peer}, 3).values())
+        if not np.array_equal(out, encode()):
+            sys.exit(f"the fork gives other bytes for {fmt.name}")
+        target = (60 if importance is None else 40) if fmt.name == "q4_0_rocmfp4" else 20
+        what = f"Encoder, {fmt.name}{'' if importance is None else ' with importance'}"
+        return at_least(what, f"{own / 1e6:.0f} M/s", f"{other / 1e6:.1f} M/s", own / other, target)
 
-            rate = count / medians({"": encode_all}, 3)[""]
-            target = (40 if weighted else 60) if fmt.name == "q4_0_rocmfp4" else 20
-            what = f"Encoder, {fmt.name}{' with importance' * weighted} / `--pure IQ4_NL`"
-            yield at_least(what, f"{rate / 1e6:.0f} M/s", f"{peer / 1e6:.1f} M/s", rate / peer, target)
+    formats = [fmt for fmt in ROCM_FORMATS if fmt != Q2_0_ROCMFPX]  # only some forks have that one
+    with mock.patch.dict(os.environ, BLOCKSCALE_THREADS="1"):
+        return [row(fmt, importance) for fmt in formats for importance in (None, vector)]
 
 
 def disk_bytes_per_second() -> float:
@@ -82,12 +96,17 @@ def disk_bytes_per_second() -> float:
     return 2**30 / (time.perf_counter() - start)
 
 
-def rows() -> Iterator[tuple]:
-    medium, wide, moe = gguf(MEDIUM, "BF16"), gguf("wide-llama", "BF16"), checkpoint("large-moe")
-    yield race("360M, `--pure` ROCmFP4 / `--pure Q4_0`", medium, ("--pure",), ("Q4_0", "--pure"), 7, 2)
-    yield race("360M, preset ROCmFP4 / `Q4_K_M`", medium, (), ("Q4_K_M",), 3, 0.8)
-    yield race("Wide 1.1B, preset ROCmFP4 / `Q4_K_M`", wide, (), ("Q4_K_M",), 1, 0.4)
-    yield from encoder_rates(medium)
+def rows(program: Path) -> Iterator[tuple]:
+    small, medium, moe = gguf(SMALL, "BF16"), gguf(MEDIUM, "BF16"), checkpoint("large-moe")
+    preset, weighted = ("Q4_0_ROCMFP4",), ("--imatrix", IMATRIX)
+    for what, *case in (
+        ("135M, default preset", small, (), preset, 3, 0.8),
+        ("135M, default preset with an imatrix", small, weighted, (*preset, *weighted), 3, 0.8),
+        ("360M, default preset", medium, (), preset, 1, 0.8),
+        ("360M, `--pure` ROCmFP4 / `--pure Q4_0`", medium, ("--pure",), ("Q4_0", "--pure"), 7, 2),
+    ):
+        yield race(program, what, *case)
+    yield from encoder_rates(program, medium)
 
     warm = ours(medium)
     yield at_most("Peak memory, 360M", "", "", warm.peak_bytes / 1e6, 500, " MB")
@@ -113,4 +132,6 @@ def rows() -> Iterator[tuple]:
 
 
 if __name__ == "__main__":
-    print_table(TARGET_HEADER, rows())
+    if len(sys.argv) != 2 or not Path(sys.argv[1]).is_file():
+        sys.exit(f"give the path of the fork's llama-quantize:\n{__doc__.splitlines()[-1]}")
+    print_table(TARGET_HEADER, rows(Path(sys.argv[1])))
