@@ -32,9 +32,9 @@ COPYING = ", copying first"
 TARGETS = (
     ("row-wise, allocating", "torchao row-wise", 3),
     ("row-wise", "copy", 2.5),
-    ("scales, then cast-and-transpose, allocating", "torchao transpose", 3),
+    ("scales, then cast-and-transpose, allocating", "torchao transpose", 25),
     ("scales, then cast-and-transpose", "copy", 3.5),
-    ("scales, then cast-and-transpose, swizzled, allocating", "torchao transpose, swizzled", 3),
+    ("scales, then cast-and-transpose, swizzled, allocating", "torchao transpose, swizzled", 25),
     ("scales, then cast-and-transpose, swizzled", "copy", 3.5),
     ("scales, then cast-and-transpose", "column-wise, then byte transpose", 1.0),
 )
