@@ -1,4 +1,3 @@
-import json
 import os
 import signal
 import threading
@@ -16,7 +15,7 @@ from blockscale.files.model import Value, ValueType
 from blockscale.models.source import open_model
 from blockscale.tokenizer import template_worker
 from blockscale.tokenizer.chat_prompt import ChatTemplate
-from blockscale.tokenizer.template_tokens import LISTED, template_tokens_metadata
+from blockscale.tokenizer.template_tokens import LISTED
 from blockscale.tokenizer.tokenizer import Tokenizer
 
 MESSAGES = [
@@ -120,7 +119,7 @@ def test_the_template_for_tools_is_taken_when_there_are_some(tmp_path):
             False,
         ),
         ("a{{ image_token }}b{{ cls_token }}", {"image_token": "<image>", "cls_token": "<cls>"}, True),
-        ("a{{ picture }}", {"extra_special_tokens": {"picture": "<image>"}}, True),
+        ("a{{ boi_token }}", {"extra_special_tokens": {"boi_token": "<image>"}}, True),
         ("{{ bos_token }}a{{ bos_token is defined }}", {}, None),
         ("{{ bos_token }}a", {"bos_token": "<s>", "add_bos_token": True}, False),
         (" {{ bos_token }}a", {"bos_token": "<s>", "add_bos_token": True}, False),
@@ -129,10 +128,8 @@ def test_the_template_for_tools_is_taken_when_there_are_some(tmp_path):
 )
 def test_special_tokens_are_those_that_transformers_gives(source, settings, is_listed, tmp_path):
     model, original = saved_with(tmp_path, source, **settings)
-    saved = json.loads((tmp_path / "tokenizer_config.json").read_text())
-    metadata = model.metadata | template_tokens_metadata(model.metadata, saved)
-    assert ChatTemplate(metadata, Tokenizer(model)).encode(MESSAGES) == expected_ids(original)
-    assert is_listed in (None, LISTED in metadata)
+    assert ChatTemplate(model.metadata, Tokenizer(model)).encode(MESSAGES) == expected_ids(original)
+    assert is_listed in (None, LISTED in model.metadata)
 
 
 def test_another_writers_file_gets_the_start_token_that_llama_cpp_would_add(tmp_path):

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from blockscale.errors import BlockscaleError
 from blockscale.files.model import Metadata, ValueType
 from blockscale.runtime.sampling import Sampling
+from blockscale.tokenizer.vocabulary import STOP_TEXTS_KEY
 
-_STOP_STRINGS = "tokenizer.blockscale.stop_strings"  # generation_config.json's; llama.cpp has no such key
 _PREFIX = "general.sampling."
 _KEYWORDS = {
     "temp": "temperature",
@@ -40,6 +40,6 @@ def model_defaults(metadata: Metadata) -> Defaults:
                 notes.append(f"{_PREFIX}{name} is ignored: {error}")
         elif name not in _IDLE and not (is_number and value == 0):
             notes.append(f"{_PREFIX}{name} is ignored: only llama.cpp has that setting")
-    stop = metadata.get(_STOP_STRINGS)
+    stop = metadata.get(STOP_TEXTS_KEY)
     texts = stop.value if stop and stop.item_type == ValueType.STRING else ()
     return Defaults(sampling, list(filter(None, texts)), notes)
