@@ -37,10 +37,13 @@ def predicted(model):
 
 
 @pytest.mark.parametrize("bos", [False, True])
-def test_perplexity_is_llama_cpps(bos, tmp_path, capsys):
-    save_tiny_gguf("llama", tmp_path / "m", add_bos_token=bos)
-    (row,) = evaluated(capsys, "m/model.gguf")
-    logs, targets = predicted("m/model.gguf")
+def test_perplexity_is_llama_cpps(bos, capsys):
+    override = "--override-kv", f"tokenizer.ggml.add_bos_token=bool:{str(bos).lower()}"
+    assert exit_code("llama-quantize", *override, "model.gguf", "m.gguf", "COPY") == 0
+    capsys.readouterr()
+    assert len(load("m.gguf").tokenize("")) == bos
+    (row,) = evaluated(capsys, "m.gguf")
+    logs, targets = predicted("m.gguf")
     losses = -np.take_along_axis(logs, targets[..., None], 2).mean(axis=(1, 2))
     # Both cache keys and values in fp16. The error is a spread of nearly equal means, so it feels that more.
     assert row["ppl"] == pytest.approx(np.exp(losses.mean()), rel=1e-3)

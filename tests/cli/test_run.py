@@ -146,8 +146,10 @@ def test_a_quantized_file_runs_without_the_slow_imports(path, tmp_path):
     assert not loaded & {"ml_dtypes", "gguf", "huggingface_hub", "torch"}
 
 
-def test_parse_special_puts_no_end_token_after_the_prompt(tmp_path, capsys):
-    save_tiny_gguf("llama", tmp_path, add_eos_token=True)
+def test_parse_special_puts_no_end_token_after_the_prompt(path, tmp_path, capsys):
+    override = "--override-kv", "tokenizer.ggml.add_eos_token=bool:true"
+    assert exit_code("llama-quantize", *override, path, tmp_path / "model.gguf", "COPY") == 0
+    capsys.readouterr()
     model = load(tmp_path / "model.gguf")
     *prompt, end = model.tokenize("a<|endoftext|>b", special=True)
     assert prompt[1] == end
