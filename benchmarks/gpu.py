@@ -34,7 +34,7 @@ BANDWIDTHS = (
 )
 EQUAL_WORK = (
     ("row-wise, allocating", "torchao row-wise"),
-    ("scales, then cast-and-transpose", "torchao transpose"),
+    ("scales, then cast-and-transpose, allocating", "torchao transpose"),
 )
 HOST_CASES = "row-wise", "row-wise, allocating", "cast-and-transpose", "cast-and-transpose, allocating"
 
@@ -53,7 +53,6 @@ def cast_cases(x: torch.Tensor) -> Cases:
     quantizer = mx.MXFP8Quantizer(E4M3, columnwise=False)
     scales = quantizer.columnwise_scales(x)
     return our_cases(x) | {
-        "row-wise, allocating": lambda: quantizer(x),
         "cast-and-transpose, allocating": lambda: quantizer.quantize_rowwise_transpose(x, scales),
         "dequantize": quantizer(x).dequantize,
     }

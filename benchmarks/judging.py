@@ -57,10 +57,7 @@ def judge(base: Path, files: Mapping[str, Path], prose: Path) -> dict[str, Diver
     """As `blockscale eval` does."""
     engines = {name: load_engine(file) for name, file in files.items()}
     scores = evaluate(list(engines.values()), judged_chunks(base, prose), load_engine(base), Observer())
+    found = {name: scores[engine] for name, engine in engines.items()}
     return {
-        name: Divergences(
-            np.array([s / n for n, s in scores[engine].kld._by_chunk.values()]),
-            scores[engine].kld_distribution.percentile(99.9),
-        )
-        for name, engine in engines.items()
+        name: Divergences(s.kld.chunk_means, s.kld_distribution.percentile(99.9)) for name, s in found.items()
     }

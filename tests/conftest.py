@@ -2,10 +2,8 @@ import os
 from pathlib import Path
 
 import pytest
-from peers import missing
+from peers import hub_model
 
-from blockscale import BlockscaleError
-from blockscale.files.hub import resolve_source
 from blockscale.simd.isa import host_isas
 
 # Kernels compiled by the tests stay out of the user's own cache.
@@ -22,9 +20,5 @@ def isa(request, monkeypatch):
 @pytest.fixture(scope="session")
 def smollm():
     """The hub id of a small real model, which is then in the cache."""
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    try:
-        resolve_source(name)
-    except BlockscaleError as error:
-        missing(str(error))
+    hub_model(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
     return name

@@ -1,4 +1,4 @@
-"""Stock llama.cpp, the independent judge of our files."""
+"""What the tests need from outside: stock llama.cpp, the independent judge of our files, and real models."""
 
 import os
 import shutil
@@ -8,6 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+
+from blockscale import BlockscaleError
+from blockscale.files.hub import resolve_source
 
 GOLDEN = Path(__file__).parent / "golden"
 
@@ -24,6 +27,14 @@ def llama_cpp_prefix():
         if prefix and (Path(prefix) / "bin" / "llama-quantize").exists():
             return Path(prefix)
     missing("llama.cpp is not installed; set LLAMA_CPP_PREFIX")
+
+
+def hub_model(name):
+    """Its folder. Without the hub or a cached copy a test is skipped, or fails in CI."""
+    try:
+        return resolve_source(name)
+    except BlockscaleError as error:
+        missing(str(error))
 
 
 def missing(reason):

@@ -19,7 +19,7 @@ def digest(tensor):
     return f"{tensor.format.ggml_id}:{hashlib.sha256(tensor.read(0, tensor.rows)).hexdigest()[:16]}"
 
 
-def test_a_wheel_and_a_git_url_each_run_the_main_job(tmp_path):
+def test_a_wheel_and_a_git_url_each_run_the_main_job(tmp_path, smollm):
     if not (ROOT / ".git").exists():
         missing("this is not a git checkout")
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
@@ -38,7 +38,7 @@ def test_a_wheel_and_a_git_url_each_run_the_main_job(tmp_path):
     for source in (next(tmp_path.glob("*.whl")), f"git+{ROOT.as_uri()}"):
         run(tools / "pip", "install", "--no-compile", source)
         assert "torch" not in run(tools / "pip", "freeze")
-        blockscale("quantize", "HuggingFaceTB/SmolLM2-135M-Instruct")
+        blockscale("quantize", smollm)
         output = tmp_path / "SmolLM2-135M-Instruct-Q4_0_ROCMFP4.gguf"
         digests = {tensor.name: digest(tensor) for tensor in read_gguf(output).tensors}
         assert digests == expected

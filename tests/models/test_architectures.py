@@ -10,7 +10,7 @@ import torch
 import transformers
 from eager_ops import EagerOps
 from llama_logits import llama_logits, llama_token_ids
-from peers import GOLDEN
+from peers import GOLDEN, hub_model
 from safetensors.torch import load_file
 from tiny_models import (
     MODELS,
@@ -25,7 +25,6 @@ from tiny_models import (
 from tiny_tokenizers import TEXT
 
 import blockscale
-from blockscale.files.hub import resolve_source
 from blockscale.models.architecture import known_architectures, network_for
 from blockscale.models.conversion import convert_checkpoint
 
@@ -103,7 +102,7 @@ def test_mtp_head_logits(name, mode, tmp_path):
 
 
 def test_real_gpt2(tmp_path):
-    folder = resolve_source("openai-community/gpt2")
+    folder = hub_model("openai-community/gpt2")
     gguf = to_gguf(folder, tmp_path)
     tokens = transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT + "<|endoftext|>")
     assert llama_token_ids(gguf, TEXT + "<|endoftext|>") == tokens
@@ -117,7 +116,7 @@ def test_real_gpt2(tmp_path):
 
 def test_smollm2_equals_the_reference_converter():
     golden = json.loads((GOLDEN / "smollm2-135m.json").read_text())
-    model = convert_checkpoint(resolve_source("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    model = convert_checkpoint(hub_model("HuggingFaceTB/SmolLM2-135M-Instruct"))
 
     digests = [
         (t.name, f"{t.format.ggml_id}:{hashlib.sha256(t.read(0, t.rows).tobytes()).hexdigest()[:16]}")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.gguf.dialects import dialect_named
+from blockscale.files.plain_text import checked_text
 from blockscale.files.staging.destination import check_destination
 from blockscale.formats import (
     BLOCK_FORMATS,
@@ -79,8 +80,9 @@ def calibration_options(
         raise BlockscaleError(
             f"the preset {preset.name} rounds nothing that calibration could improve; choose another"
         )
+    text = optional_path(request.calibration_text)
     options = Options(
-        text=optional_path(request.calibration_text),
+        text=checked_text(text) if text else None,
         tokens=DEFAULT_TOKENS if request.calibration_tokens is None else request.calibration_tokens,
         seed=0 if request.seed is None else request.seed,
         statistics=optional_path(request.statistics),
@@ -90,8 +92,6 @@ def calibration_options(
         save_mix=optional_path(request.save_mix),
         report=optional_path(request.report),
     )
-    if options.text and not options.text.is_file():
-        raise BlockscaleError(f"the calibration text {options.text} is not a file; check the path")
     taken, force = [output, *filter(None, [options.text])], request.force
     for path, replaces in ((options.statistics, True), (options.save_mix, force), (options.report, force)):
         if path:

@@ -44,6 +44,15 @@ def say_json(document: Any) -> None:
     click.echo(json.dumps(document, allow_nan=False))
 
 
+def _columns(text: str) -> int:
+    """Chinese takes two for each character, and an accent none."""
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len  # slow to import
+
+    return cell_len(text)
+
+
 def say_table(
     rows: Sequence[Sequence[object]], *, right: Collection[int] = (), indent: int = 2, fit: int | None = None
 ) -> None:
@@ -51,17 +60,17 @@ def say_table(
 
     Where the table would be wider than `fit`, a long first cell stands above the rest of its row.
     """
-    from rich.cells import cell_len, chop_cells  # Chinese takes two columns, and an accent none
-
     cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    widths = [max(map(_columns, column)) for column in zip(*cells, strict=True)]
     if fit and (surplus := indent + sum(widths) + 2 * (len(widths) - 1) - fit) > 0:
         widths[0] = max(0, widths[0] - surplus)
     for row in cells:
-        if fit and cell_len(row[0]) > widths[0]:
+        if fit and _columns(row[0]) > widths[0]:
+            from rich.cells import chop_cells
+
             for line in chop_cells(row[0], fit - indent):
                 say(" " * indent + line)
             row[0] = ""
-        gaps = (" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
+        gaps = (" " * (width - _columns(cell)) for cell, width in zip(row, widths, strict=True))
         padded = (gap + row[i] if i in right else row[i] + gap for i, gap in enumerate(gaps))
         say((" " * indent + "  ".join(padded)).rstrip())

@@ -26,6 +26,10 @@ class Mean:
         return self._sum / self.count
 
     @property
+    def chunk_means(self) -> np.ndarray:
+        return np.array([total / tokens for tokens, total in self._by_chunk.values()])
+
+    @property
     def error(self) -> float:
         """The standard error of the mean. The samples are chunks, since a chunk's tokens go together.
 

@@ -1,11 +1,14 @@
 """A GGUF's hyperparameters, checked as they are read."""
 
-import math
 from collections.abc import Sequence
 from itertools import islice
 
+import numpy as np
+
 from blockscale.errors import BlockscaleError
 from blockscale.files.model import Model
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 _SHOWN_CHARACTERS = 60
 
@@ -45,9 +48,9 @@ class Settings:
 
     def real(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        if not isinstance(value, int | float) or not 0 <= value < math.inf:
+        if not isinstance(value, int | float) or not 0 <= value <= _FLOAT32_MAX:
             raise self.invalid(key, "a number that is not negative")
-        return float(value)
+        return float(np.float32(value))  # as a GGUF stores it, so that a checkpoint gives the same
 
     def shown(self, key: str) -> str:
         value = self.peek(key)

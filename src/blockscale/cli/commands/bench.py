@@ -37,10 +37,10 @@ def command(
     from blockscale.cli.streaming import show_remarks
     from blockscale.runtime.engine import load_engine
     from blockscale.runtime.speed import tokens_per_second
-    from blockscale.simd.threads import default_threads
+    from blockscale.simd.threads import thread_count
 
     require_stdout()
-    threads = threads or default_threads()
+    threads = thread_count(threads)
     tests = {"prefill": (prompt_tokens, prompt_tokens), "decode": (decode_tokens, 1)}
     result: dict[str, object] = {"model": source, "threads": threads}
     with shown_progress(quiet_seconds=1) as observer:
