@@ -64,7 +64,7 @@ class Case:
     """`causes` has a word for each drawn setting that may give other ids, which a message must then hold."""
 
     def __init__(self, rng, folder):
-        self.rng, self.folder, self.causes = rng, folder, set()
+        self.rng, self.folder, self.causes, self._fitting = rng, folder, set(), []
         self.settings, self.tokens = {}, ["<s>", "</s>", "<|endoftext|>"]
         self.config = {"model_type": rng.choice(MODEL_TYPES)}
         rng.choice([self._byte_level, self._byte_level, self._pieces, self._pieces, self._tekken])()
@@ -90,7 +90,9 @@ class Case:
         self._write("tokenizer_config.json", self.settings)
 
     def save_again(self, loaded):
-        """As a fine-tuning script does: over the older files."""
+        """As a fine-tuning script does: over the older files. A class of the wrong kind would spoil them."""
+        if type(loaded).__name__ not in self._fitting + GENERIC:
+            return
         loaded.add_tokens(["<later>"])
         loaded.save_pretrained(self.folder)
         self.tokens.append("<later>")
@@ -105,13 +107,14 @@ class Case:
     def _choose_class(self, fitting):
         """Mostly one for this kind of vocabulary."""
         classes = [*RULES_OF_CLASS, "LlamaTokenizer", "GemmaTokenizer"] if self._chance(0.1) else fitting
+        self._fitting = fitting
         name = self.rng.choice(classes + GENERIC)
         self.settings["tokenizer_class"] = name + "Fast" * (name not in GENERIC and self._chance(0.2))
         if name not in fitting + GENERIC or self.config["model_type"] in ("qwen2", "qwen3_5"):
             self.causes.add("another kind of vocabulary")
 
     def _byte_level(self):
-        rules = self.rng.choice(list(SPLITTING_RULES))
+        rules = self.rng.choice([*SPLITTING_RULES, *3 * ["gpt-2", "qwen2"]])
         is_plain = rules in ("gpt-2", "smollm")
         tokenizer = byte_level_tokenizer(None if is_plain else SPLITTING_RULES[rules][0], size=540)
         self._choose_class(list(RULES_OF_CLASS))
@@ -150,6 +153,8 @@ class Case:
             if "user_defined_symbols" in options
             else set()
         )
+        if self._chance(0.8):
+            self.config["model_type"] = rng.choice(["llama", "mistral", "gemma3_text"])
         self._choose_class(["LlamaTokenizer", "GemmaTokenizer"])
         if self._chance(0.3):
             if self.config["model_type"] in ("qwen2", "qwen3_5"):
@@ -190,7 +195,7 @@ class Case:
             flags = {flag: self._chance(0.04) for flag in ("lstrip", "rstrip", "single_word")}
             flags |= {"special": self._chance(0.4), "normalized": self._chance(0.4)}
             self.causes |= {"overlapping"} if "<think>" in text or "\n" in text else set()
-            self.causes |= {"normalized"} if not text.isascii() else set()
+            self.causes |= {"normalized"} if not text.isascii() or text[-1].isalpha() else set()
             self.causes |= {flag for flag, is_set in flags.items() if is_set} - {"special"}
             tokenizer.add_tokens([AddedToken(text, **flags)])
             self.tokens.append(text)

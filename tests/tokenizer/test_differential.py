@@ -22,11 +22,7 @@ def test_a_drawn_folder(seed, tmp_path):
     rng = random.Random(seed)
     case = Case(rng, tmp_path)
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    # A class for another kind of vocabulary loses text, and would save a tokenizer that does.
-    if (
-        rng.random() < 0.25
-        and theirs.decode(theirs.encode("a b🌾"), skip_special_tokens=True).strip() == "a b🌾"
-    ):
+    if rng.random() < 0.25:
         case.save_again(theirs)
         theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
     metadata, notes, warnings = convert_tokenizer(tmp_path, case.config, size=600)

@@ -134,7 +134,7 @@ def with_original(request, tmp_path):
             original.normalizer = None
             original.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=request.param, split=False)
     original.add_special_tokens(["<|a|>", "<|a|>b"])
-    original.add_tokens([AddedToken("sacks of", normalized=False)])
+    original.add_tokens([AddedToken("sacks of", normalized=request.param in RULES)])
     original.save(str(tmp_path / "tokenizer.json"))
     return Tokenizer(converted(tmp_path)), original
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from blockscale.files.checkpoint_text import read_optional_json
 from blockscale.tokenizer.classes import GENERIC, TokenizerClass
 from blockscale.tokenizer.source import Added, Source
+from blockscale.tokenizer.special import named_text
 from blockscale.tokenizer.tokenizer_json import Json, is_token_id, malformed, token_ids
 from blockscale.words import some_of
 
@@ -27,7 +28,7 @@ def add_tokens(source: Source, kind: TokenizerClass, settings: Json) -> None:
     """Fill `source.added`. As in `tokenizers`, a new token takes the next free id, whatever its file says."""
     path = source.path.with_name("tokenizer_config.json")
     named, extra = _named_tokens(path, settings), _extra_tokens(path, source, settings)
-    stated = _stated_tokens(path, source, settings, {token.content for token in named + (extra or [])})
+    stated = _stated_tokens(path, source, settings)
     if source.scores is not None and kind is GENERIC:
         _rename_pieces(source, stated)
         if source.splitters:
@@ -67,12 +68,16 @@ def _warn_of_other_ids(source: Source, stated: list[tuple[int, Added]], ids: dic
         )
 
 
-def _stated_tokens(path: Path, source: Source, settings: Json, special: set[str]) -> dict[int, Added]:
+def _stated_tokens(path: Path, source: Source, settings: Json) -> dict[int, Added]:
     if DECODER in settings:
         by_id = settings[DECODER] or {}
         if not isinstance(by_id, dict) or not all(key.isdecimal() and len(key) < 10 for key in by_id):
             raise malformed(path, DECODER)
         return {int(key): _added(path, entry) for key, entry in by_id.items()}
+    extra = settings.get("extra_special_tokens")
+    given = [*map(settings.get, ROLE_KEYS), *(extra if isinstance(extra, list) else [])]
+    # At this point transformers has yet to decode the entries that state their type.
+    special = {named_text(entry) for entry in given if not (isinstance(entry, dict) and "__type" in entry)}
     path = path.with_name("added_tokens.json")
     ids = token_ids(path, read_optional_json(path))
     return {i: Added(text, text in special, text not in special) for text, i in ids.items()} | source.listed
@@ -99,7 +104,7 @@ def _named_tokens(path: Path, settings: Json) -> list[Added]:
 def _extra_tokens(path: Path, source: Source, settings: Json) -> list[Added] | None:
     """None if the settings have no such list."""
     extra = settings.get("extra_special_tokens")
-    if not isinstance(extra, list) and (isinstance(extra, dict) or extra is None):
+    if extra is None or isinstance(extra, dict):
         # A SentencePiece model's own symbols overwrite the older key.
         extra = None if source.scores is not None else settings.get("additional_special_tokens")
     if extra is not None and not isinstance(extra, list):

@@ -104,7 +104,9 @@ def suspected_settings(source: Source) -> list[str]:
             stage.get("type") == "Metaspace" and stage.get("split", True) for stage in source.splitters
         ),
         "which added tokens are normalized": source.normalizers
-        and any(token.normalized or not token.content.isascii() for token in added),
+        and any(
+            token.normalized or not token.content.isascii() or token.content[-1].isalpha() for token in added
+        ),
         "the order in which overlapping added tokens are found": overlap,
         "user-defined pieces": source.unbroken,
     }

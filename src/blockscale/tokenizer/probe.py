@@ -107,10 +107,20 @@ class Probe:
             if text in source.ids and not token.special and not source.is_byte_level:
                 text = text.replace(SPACE_MARK, " ")
             if len(text) <= _LONGEST_SAMPLE:
-                kinds.setdefault((flags, traits, text.isalnum(), text.isascii()), text)
+                kinds.setdefault(
+                    (
+                        flags,
+                        traits,
+                        text[-1].isalpha(),
+                        text.isascii(),
+                        unicodedata.is_normalized("NFC", text),
+                    ),
+                    text,
+                )
         texts = []
         for text in list(kinds.values())[: 4 * _SAMPLES]:
             texts += [f"{text}go", f"{text} go", f"a {text}", f"a{text}\n"]
+            texts += [f"{text}\u0301"] * text[-1].isalpha()
             if not unicodedata.is_normalized("NFD", text):
                 texts.append(unicodedata.normalize("NFD", text))
         return texts

@@ -121,13 +121,13 @@ class Tokenizer:
         if _SURROGATE.search(text):
             raise BlockscaleError("the text is not valid Unicode; give it as UTF-8")
         parts = _partition([text], self.control if special else {})
-        parts = [part.translate(stand_ins) if isinstance(part, str) else part for part in parts]
-        parts = _partition(parts, self._user_defined)
-        if self._nfc and not all(isinstance(p, int) or unicodedata.is_normalized("NFC", p) for p in parts):
-            # Python's tables are newer than those that the model was trained with.
-            parts = [normalizers.NFC().normalize_str(p) if isinstance(p, str) else p for p in parts]
-            parts = _partition(parts, self._user_defined)
-        return parts
+        parts = [self._normalized(p.translate(stand_ins)) if isinstance(p, str) else p for p in parts]
+        return _partition(parts, self._user_defined)
+
+    def _normalized(self, text: str) -> str:
+        if not self._nfc or unicodedata.is_normalized("NFC", text):
+            return text
+        return normalizers.NFC().normalize_str(text)  # whose tables are older than Python's, as in training
 
     def _encode_parts(
         self, parts: list[str | int], place: _Place, *, is_whole: bool = True
