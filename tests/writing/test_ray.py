@@ -9,7 +9,9 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, suppress
+from importlib.machinery import ModuleSpec
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 from calibrating import names_in, tiny_gguf, write_text
@@ -18,6 +20,7 @@ from quantizing import exit_code
 from ray_cluster import Loopback, running_cluster
 
 import blockscale
+from blockscale.writing.ray.connection import connected
 
 BLOCKSCALE = Path(sys.executable).with_name("blockscale")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -255,6 +258,19 @@ def test_no_cluster(tmp_path, address, message):
             text=True,
         )
         assert message in finished(process, 1)
+
+
+@pytest.mark.parametrize("address", ["auto", "local"])
+def test_a_ray_without_its_private_names_still_serves(monkeypatch, address):
+    calls, ray = [], ModuleType("ray")
+    ray.__spec__ = ModuleSpec("ray", None)
+    ray.is_initialized, ray.shutdown = lambda: False, lambda: calls.append("shutdown")
+    ray.init = lambda address, **_: calls.append(address)
+    for name, module in {"ray": ray, "ray._private.ray_constants": None, "ray._raylet": None}.items():
+        monkeypatch.setitem(sys.modules, name, module)
+    with connected(address, 1):
+        pass
+    assert calls == [address, "shutdown"]
 
 
 def test_without_ray(monkeypatch, tmp_path):

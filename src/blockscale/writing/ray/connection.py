@@ -10,7 +10,7 @@ import socket
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -62,13 +62,13 @@ def connected(address: str, cpus: int) -> Iterator[None]:
             yield
         finally:
             ray.shutdown()
-            _forget_token()
+            if address == LOCAL:
+                _forget_token()
 
 
 def _initialise(address: str, cpus: int, scratch: Path) -> None:
     """What it changes in this process, or lets Ray change, it puts back."""
     import ray
-    from ray._private import ray_constants
 
     with ExitStack() as undo:
         handler = signal.getsignal(signal.SIGTERM)
@@ -80,9 +80,7 @@ def _initialise(address: str, cpus: int, scratch: Path) -> None:
             for name, value in loopback_environment(scratch).items():
                 undo.callback(_set_variable, name, os.environ.get(name))
                 _set_variable(name, value)
-            # Ray read that variable when it was imported.
-            undo.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
-            ray_constants.ENABLE_RAY_CLUSTER = False
+            _keep_to_loopback(undo)
             _forget_token()
         try:
             ray.init(address, **options)
@@ -90,9 +88,18 @@ def _initialise(address: str, cpus: int, scratch: Path) -> None:
             raise _unusable(address, error) from error
 
 
+def _keep_to_loopback(undo: ExitStack) -> None:
+    """Ray read its variable for that when it was imported. Another version may lack this private name."""
+    with suppress(ImportError, AttributeError):
+        constants = importlib.import_module("ray._private.ray_constants")
+        undo.callback(setattr, constants, "ENABLE_RAY_CLUSTER", constants.ENABLE_RAY_CLUSTER)
+        vars(constants)["ENABLE_RAY_CLUSTER"] = False
+
+
 def _forget_token() -> None:
-    """Ray reads it once in a process, but each local cluster has its own."""
-    importlib.import_module("ray._raylet").AuthenticationTokenLoader.instance().reset_cache()
+    """Ray reads it once in a process, but each local cluster has its own. This name is private too."""
+    with suppress(Exception):
+        importlib.import_module("ray._raylet").AuthenticationTokenLoader.instance().reset_cache()
 
 
 def _set_variable(name: str, value: str | None) -> None:
