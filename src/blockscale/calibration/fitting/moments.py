@@ -75,7 +75,7 @@ class Moments:
 
     def __init__(self, columns: int, threads: int) -> None:
         self.tokens = self.overflowed = 0
-        self._columns, self._threads = columns, threads
+        self._columns, self.threads = columns, threads
         self._sums: list[np.ndarray] = []
         self._waiting: list[list[np.ndarray]] = []
 
@@ -101,7 +101,7 @@ class Moments:
     def _multiply(self) -> None:
         parts, self._waiting = [np.concatenate(batches) for batches in zip(*self._waiting, strict=True)], []
         for number, part in enumerate(parts):
-            term = product(parts[0].T, part, self._threads)
+            term = product(parts[0].T, part, self.threads)
             if number < len(self._sums):
                 self._sums[number] += term
             else:

@@ -102,7 +102,7 @@ def _solved(moments: Moments, uniform: float = 0.0) -> tuple[Hessian | None, np.
     squares, bearing = moments.totals()
     if uniform:
         squares[np.diag_indices_from(squares)] += uniform * np.median(squares.diagonal())
-    hessian = Hessian(squares, moments.tokens, moments.overflowed)
+    hessian = Hessian(squares, moments.tokens, moments.overflowed, moments.threads)
     return hessian, None if bearing is None else hessian.solve(bearing).T
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-import scipy.linalg
 
+from blockscale.calibration.fitting.cholesky import cholesky, solve
 from blockscale.formats import BlockFormat
 from blockscale.ops.matmul import product
 from blockscale.simd.buffers import address_of
@@ -48,10 +48,11 @@ def floored(energies: np.ndarray) -> np.ndarray:
 class Hessian:
     """Kept as correlations and column sizes, which float32 can factorise whatever the range of the sizes."""
 
-    def __init__(self, moments: np.ndarray, tokens: int, overflowed: int = 0) -> None:
+    def __init__(self, moments: np.ndarray, tokens: int, overflowed: int = 0, threads: int = 1) -> None:
         """Takes over the array. The fewer tokens for each column, the less its correlations are trusted."""
         self.columns, self.tokens = len(moments), max(int(tokens), 1)
         self.overflowed = overflowed  # tokens that were left out
+        self._threads = threads
         self.sizes = np.sqrt(floored(moments.diagonal()))
         self._correlations = moments
         moments /= self.sizes
@@ -64,14 +65,13 @@ class Hessian:
         np.fill_diagonal(
             matrix, 1 + self._damping + even * np.median(self.sizes) ** 2 / self.sizes[order] ** 2
         )
-        return matrix.T  # the same, in the order that LAPACK works in
+        return matrix
 
     def solve(self, right: np.ndarray) -> np.ndarray:
         """H⁻¹ right, shrunk towards 0."""
-        damped = self._damped(np.arange(self.columns), _EVEN_RIDGE)
-        lower = scipy.linalg.cho_factor(damped, lower=True, overwrite_a=True, check_finite=False)
-        solution = scipy.linalg.cho_solve(lower, right / self.sizes[:, None], check_finite=False)
-        return solution * (_CORRECTION / self.sizes[:, None])
+        upper = cholesky(self._damped(np.arange(self.columns), _EVEN_RIDGE), self._threads)
+        solution = solve(upper, right / self.sizes[:, None], self._threads)
+        return np.multiply(solution, _CORRECTION / self.sizes[:, None], order="F")  # its transpose is used
 
     def factor(self, fmt: BlockFormat) -> Factor:
         return self._factor((fmt.group_size, fmt.block_size) if fmt.scale_bits else (fmt.group_size,))
@@ -83,9 +83,7 @@ class Hessian:
     def _factor(self, key: tuple[int, ...]) -> Factor:
         if key not in self._factors:
             order = self._order(key)
-            lower = scipy.linalg.cholesky(
-                self._damped(order[::-1], _EVEN_DAMPING), lower=True, overwrite_a=True, check_finite=False
-            )
+            lower = cholesky(self._damped(order[::-1], _EVEN_DAMPING), self._threads).T
             upper = lower[::-1, ::-1] * self.sizes[order, None]
             self._factors[key] = Factor(
                 order, np.ascontiguousarray(upper / upper.diagonal()), upper.diagonal() ** 2 / self.tokens

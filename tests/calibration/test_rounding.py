@@ -1,0 +1,49 @@
+"""The rounding kernel against its reference, and the factorisation against LAPACK in float64."""
+
+import numpy as np
+import pytest
+from feedback_reference import expected_groups
+
+from blockscale.calibration.fitting.cholesky import cholesky, solve
+from blockscale.calibration.fitting.rounding import Hessian, round_rows
+from blockscale.formats import BLOCK_FORMATS, Q4_0_ROCMFP4, Q4_K
+
+
+def correlated(columns):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(1024, 32)) @ random.normal(size=(32, columns))
+    x = (x + 2 * random.normal(size=x.shape)) * random.lognormal(0, 0.5, columns)
+    return (x.T @ x).astype(np.float32)
+
+
+def assert_follows_the_reference(fmt):
+    weights = np.random.default_rng(1).normal(0, 0.1, (19, 512)).astype(np.float32)
+    factor = Hessian(correlated(512), 1024).factor(fmt)
+    found = fmt.decode(round_rows(weights, fmt, factor).data)[:, factor.order]
+    expected = expected_groups(weights[:, factor.order], fmt, factor, found)
+    agrees = np.isclose(found, expected, rtol=0, atol=1e-6).reshape(-1, fmt.group_size).all(axis=1)
+    assert (~agrees).sum() <= 3  # of 304 or more: float32 may settle a near tie the other way
+
+
+@pytest.mark.parametrize("fmt", BLOCK_FORMATS, ids=lambda fmt: fmt.name)
+def test_the_kernel_follows_the_reference(fmt):
+    assert_follows_the_reference(fmt)
+
+
+@pytest.mark.parametrize("fmt", [Q4_0_ROCMFP4, Q4_K], ids=lambda fmt: fmt.name)
+def test_so_it_does_on_every_instruction_set(fmt, isa):
+    assert_follows_the_reference(fmt)
+
+
+@pytest.mark.parametrize("size", [1, 255, 256, 257, 700])
+def test_the_factor_and_the_solution_are_lapack_s(size):
+    matrix, right = correlated(size), np.random.default_rng(1).normal(size=(size, 33)).astype(np.float32)
+    sizes = np.sqrt(matrix.diagonal())
+    matrix = matrix / sizes / sizes[:, None] + np.eye(size, dtype=np.float32) / 10
+    upper, exact = cholesky(matrix.copy(), 2), matrix.astype(np.float64)
+    bound = 4 * np.linalg.cond(exact) * 2.0**-23
+    for found, expected in (
+        (upper, np.linalg.cholesky(exact).T),
+        (solve(upper, right.copy(), 2), np.linalg.solve(exact, right)),
+    ):
+        assert np.linalg.norm(found - expected) < bound * np.linalg.norm(expected)
