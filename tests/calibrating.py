@@ -1,5 +1,7 @@
 """Tiny models and texts to calibrate, and llama.cpp's verdict on the result."""
 
+import json
+
 import numpy as np
 from llama_logits import llama_logits
 from scipy.special import log_softmax
@@ -56,6 +58,15 @@ def stock_divergence(source, quantized, tokens, mtp=False):
 
     p, q = (log_softmax(logits(file), axis=1) for file in (source, exported))
     return (np.exp(p) * (p - q)).sum(axis=1).mean()
+
+
+def reported_divergence(logits_of, source, quantized, statistics):
+    """What a run should report: the mean KLD over the second half of each chunk that it held out."""
+    found = []
+    for chunk in json.loads(statistics.read_text())["held_out"]:
+        p, q = (log_softmax(logits_of(own, chunk)[len(chunk) // 2 :], axis=1) for own in (source, quantized))
+        found.append((np.exp(p) * (p - q)).sum(axis=1))
+    return np.mean(found)
 
 
 class Stages(Observer):

@@ -9,13 +9,43 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from calibrating import Stages, calibrate, names_in, prose, stock_divergence, tiny_gguf, write_text
-from quantizing import add_byte_tokenizer, exit_code, runnable_parts, stored, true_weights, types, write_model
+from calibrating import (
+    Stages,
+    calibrate,
+    names_in,
+    prose,
+    reported_divergence,
+    stock_divergence,
+    tiny_gguf,
+    write_text,
+)
+from llama_logits import llama_logits
+from quantizing import (
+    add_byte_tokenizer,
+    digests,
+    exit_code,
+    gaussian,
+    runnable_parts,
+    stored,
+    true_weights,
+    types,
+    write_model,
+)
+from tiny_models import edit_json
 
+from blockscale.calibration.text import chunks
 from blockscale.errors import BlockscaleError
+from blockscale.executor import Threads
 from blockscale.files.gguf.reader import read_gguf
 from blockscale.jobs.quantize import quantize_model
+from blockscale.models.pruning import prune
+from blockscale.models.source import open_model
+from blockscale.planning.gguf.planner import copying_job
+from blockscale.planning.job import Destination
+from blockscale.progress import Observer
+from blockscale.runtime.engine import load_engine
 from blockscale.tokenizer.tokenizer import Tokenizer
+from blockscale.writing.run import run_job
 
 CASES = {
     "dense": ("llama", {}),
@@ -45,13 +75,50 @@ def test_llama_cpp_runs_the_file_and_finds_it_closer_than_plain_rounding(case, t
 
     tokens = Tokenizer(read_gguf(source)).encode(prose(200, seed=1))[:250]
     ours, theirs = (stock_divergence(source, file, tokens) for file in (tuned, plain))
-    assert ours < 0.9 * theirs
-    # On other tokens, and only late in each chunk.
-    assert ours / 3 < result.calibration.kld.mean < ours * 3
-    assert theirs / 3 < result.calibration.plain_kld.mean < theirs * 3
+    assert ours < (0.95 if "experts" in case else 0.9) * theirs  # a flipped routing is noise on both sides
     if case == "mtp":
         ours, theirs = (stock_divergence(source, file, tokens, mtp=True) for file in (tuned, plain))
         assert ours < theirs
+
+
+@pytest.mark.parametrize(("name", "preset"), [("llama", "Q4_0_ROCMFP4"), ("qwen3", "NVFP4")])
+def test_the_reported_divergences_are_llama_cpp_s(name, preset, text, tmp_path):
+    source, kept = tiny_gguf(name, tmp_path), tmp_path / "statistics.json"
+    tuned = calibrate(
+        source, tmp_path / "tuned.gguf", text, preset=preset, calibration_tokens=256, statistics=kept
+    )
+    plain = quantize_model(source, tmp_path / "plain.gguf", preset)
+    for result, reported in ((tuned, tuned.calibration.kld), (plain, tuned.calibration.plain_kld)):
+        (exact,) = quantize_model(result.files[0], tmp_path, "F32", allow_requantize=True).files
+        # Our kernels round the activations to eight bits, which F32 weights in llama.cpp do not.
+        assert reported.mean == pytest.approx(
+            reported_divergence(llama_logits, source, exact, kept), rel=0.02
+        )
+
+
+def test_a_real_model_gains(smollm, tmp_path):
+    """Its first four layers, on 2,000 tokens."""
+    job = copying_job(prune(open_model(smollm), range(4, 30)), Destination(tmp_path / "source.gguf"))
+    (source,) = run_job(job, Threads(1), Observer(), force=False).files
+    text = Path(chunks.__file__).with_name("sampler.txt")
+    found = calibrate(source, tmp_path, text, pure=True, token_embedding_type="bf16").calibration
+    assert found.kld.mean < 0.45 * found.plain_kld.mean  # it is 0.37 of it
+
+
+def test_wide_rows_give_the_same_bytes_on_one_thread_and_two(text, tmp_path):
+    def widen(keys, tensors):
+        keys["feed_forward_length"] = width = 4128
+        tensors |= {
+            f"blk.0.ffn_{name}.weight": gaussian(width, 256, seed=len(name)) for name in ("gate", "up")
+        }
+        tensors["blk.0.ffn_down.weight"] = gaussian(256, width)
+
+    source = edited_model(tmp_path / "source.gguf", widen)
+    one, two = (
+        calibrate(source, tmp_path / f"{n}.gguf", text, calibration_tokens=128, threads=n).files[0]
+        for n in (1, 2)
+    )
+    assert one.read_bytes() == two.read_bytes()
 
 
 @pytest.mark.parametrize(("name", "options"), [("llama", {"target_bpw": 5}), ("qwen35moe", {})])
@@ -66,12 +133,15 @@ def test_the_bytes_depend_on_the_seed_and_not_on_the_threads(name, options, tmp_
     assert one == three != other
 
 
-def test_a_checkpoint_calibrates_as_well_as_its_gguf(source, text, tmp_path):
+def test_a_checkpoint_calibrates_to_the_tensors_that_its_gguf_does(source, text, tmp_path):
+    checkpoint = shutil.copytree(source.with_suffix(""), tmp_path / "checkpoint")
+    edit_json(checkpoint / "config.json", rms_norm_eps=2**-10)  # which a GGUF's float32 holds exactly
+    (converted,) = quantize_model(checkpoint, tmp_path, "COPY").files
     direct, indirect = (
-        calibrate(own, tmp_path / "out.gguf", text, force=True).calibration.kld.mean
-        for own in (source.with_suffix(""), source)
+        digests(calibrate(own, tmp_path / "out.gguf", text, calibration_tokens=512, force=True).files[0])
+        for own in (checkpoint, converted)
     )
-    assert direct == pytest.approx(indirect, rel=0.25)
+    assert direct == indirect
 
 
 def test_progress_reaches_every_total(source, tmp_path):
@@ -118,6 +188,7 @@ def test_a_killed_run_resumes_and_gives_the_same_bytes(source, text, tmp_path):
 
 def edited_model(path, edit, architecture="llama", **options):
     keys, tensors = runnable_parts(architecture, layers=1, **options)
+    keys["rope.freq_base"] = 1e4
     edit(keys, tensors)
     return write_model(path, tensors, architecture, keys, add_byte_tokenizer)
 
@@ -203,6 +274,29 @@ def test_a_nan_weight_is_named(text, tmp_path):
     with pytest.raises(BlockscaleError, match=r"blk\.0\.ffn_up\.weight.*NaN"):
         calibrate(edited_model(tmp_path / "source.gguf", spoil), tmp_path / "out.gguf", text)
     assert not (tmp_path / "out.gguf").exists()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("options", [{}, {"target_bpw": 6, "types": "q4_0,q8_0"}, {"text": None}])
+@pytest.mark.parametrize("name", ["token_embd", "blk.0.attn_v", "blk.0.ffn_norm", "blk.0.ffn_down", "output"])
+def test_a_huge_weight_is_blamed_on_its_own_tensor(name, options, text, tmp_path):
+    def spoil(_, tensors):
+        tensors[f"{name}.weight"].flat[5] = 3e38
+
+    source = edited_model(tmp_path / "source.gguf", spoil)
+    with pytest.raises(BlockscaleError, match=rf"^{name}\.weight holds a weight of 3e\+38"):
+        calibrate(source, tmp_path / "out.gguf", **{"text": text, "calibration_tokens": 32} | options)
+
+
+@pytest.mark.parametrize("options", [{}, {"target_bpw": 5}])
+@pytest.mark.parametrize("name", ["blk.0.ffn_up", "blk.0.attn_norm", "output_norm"])
+def test_a_missing_tensor_is_refused_at_once_as_run_refuses_it(name, options, tmp_path):
+    source = edited_model(tmp_path / "source.gguf", lambda _, tensors: tensors.pop(f"{name}.weight"))
+    with pytest.raises(BlockscaleError, match=name) as expected:
+        load_engine(source)
+    with pytest.raises(BlockscaleError) as found:
+        calibrate(source, tmp_path / "out.gguf", None, observer=(stages := Stages()), **options)
+    assert (str(found.value), stages.seen, names_in(tmp_path)) == (str(expected.value), {}, ["source.gguf"])
 
 
 def test_an_unknown_architecture_points_to_imatrix(tmp_path, capsys):

@@ -2,11 +2,13 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from calibrating import reported_divergence
 from quantizing import exit_code
 from safetensors.torch import load_file, save_file
 from tiny_models import MODELS, edit_json, edit_weights, reference_logits, tiny_model
@@ -15,9 +17,16 @@ from torchao.prototype.mx_formats.mx_tensor import MXTensor
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
 
 from blockscale import BlockscaleError, quantize_model
+from blockscale.backends.cpu.runner import Runner
+from blockscale.calibration.fitting.folding import run_and_fold
+from blockscale.evaluation.layerwise import Streams
 from blockscale.files.safetensors.checkpoint import open_checkpoint
 from blockscale.files.safetensors.quantized import dequantize
 from blockscale.models.source import open_model
+from blockscale.planning.job import Destination
+from blockscale.planning.safetensors.planner import FolderPlanner
+from blockscale.planning.safetensors.source import LinearCheckpoint
+from blockscale.planning.schemes import scheme_named
 from blockscale.progress import Observer
 
 TEXT = "".join(np.random.default_rng(0).choice(list("abcdefghijklmnopqrstuvwxyz    "), 6000))
@@ -150,6 +159,74 @@ def test_calibration_survives_the_way_back(saved, out, calibration, name, kind):
         assert_groups_share_scales(out)
 
 
+@pytest.mark.parametrize("name", ["gemma3", "qwen35"])
+def test_norms_stored_as_one_plus_w_lose_nothing_to_folding(saved, out, calibration, name, tmp_path):
+    """Weights of a real model's size draw a large gain, which leaves a folded 1 + w near 0."""
+    source, kept = shutil.copytree(saved(name), tmp_path / "source"), tmp_path / "statistics.json"
+    before = decoded(source)
+    norms = {
+        key: weight / 8 - 0.9 for key, weight in before.items() if key.endswith("input_layernorm.weight")
+    }
+    small = {key: weight / 4 for key, weight in before.items() if "attn" in key and "proj" in key}
+    edit_weights(source, {key: weight.bfloat16() for key, weight in (norms | small).items()})
+    reported = write(source, out, statistics=kept, **calibration).calibration
+    write(source, tmp_path / "plain")
+
+    def exact(folder):
+        dense = shutil.copytree(source, tmp_path / f"dense-{folder.name}")
+        edit_weights(dense, decoded(folder))
+        return transformers.AutoModelForCausalLM.from_pretrained(dense, dtype=torch.float32)
+
+    base = exact(source)
+    for folder, kld in ((out, reported.kld), (tmp_path / "plain", reported.plain_kld)):
+        # Our kernels round the activations to eight bits.
+        assert kld.mean == pytest.approx(
+            reported_divergence(reference_logits, base, exact(folder), kept), rel=0.05
+        )
+    assert reported.kld.mean < 0.8 * reported.plain_kld.mean
+
+
+def test_a_folded_norm_has_values_that_the_checkpoint_holds(saved, out):
+    source = LinearCheckpoint(saved("gemma3"), None)
+    planner = FolderPlanner(source, scheme_named("NVFP4"), Destination(out), True, None)
+    runner = Runner(replace(planner.model, tensors=list(planner.to_fit(planner.job())[1].values())), 1)
+    _, changed = run_and_fold(runner.structure.body[0], Streams.embedded(runner, np.arange(64)[None]))
+    assert "blk.0.attn_norm.weight" in changed
+    stored = torch.from_numpy(runner.weights.tensors["blk.0.attn_norm.weight"].read(0, 1)) - 1
+    torch.testing.assert_close(stored.bfloat16().float(), stored, rtol=0, atol=1e-6)  # float32's rounding
+
+
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_experts_for_vllm_have_real_global_scales(saved, out, calibration, calibrated):
+    result = write(saved("qwen3moe"), out, "NVFP4_VLLM", **calibration if calibrated else {})
+    assert (
+        sum("transformers ignores" in warning and "-t NVFP4" in warning for warning in result.warnings) == 1
+    )
+    tensors, before, after = load_file(out / "model.safetensors"), decoded(saved("qwen3moe")), decoded(out)
+    experts = [name for name in before if ".experts." in name]
+    for name in experts:
+        # In float16, Marlin takes any block scale under 2**-6 for 0.
+        assert tensors[f"{name}_scale"].float().min() >= 2**-6
+        assert tensors[f"{name}_global_scale"] == tensors[f"{name}_global_scale".replace("up_", "gate_")]
+        if not calibrated:
+            assert (after[name] - before[name]).norm() < 0.1 * before[name].norm()
+    assert len({tensors[f"{name}_global_scale"].item() for name in experts}) > len(experts) / 3
+    if calibrated:
+        exact = logits("qwen3moe", saved("qwen3moe"))
+        write(saved("qwen3moe"), plain := out.with_name("plain"))
+        dense = shutil.copytree(saved("qwen3moe"), out.with_name("dense"))
+        edit_weights(dense, after)
+        assert np.linalg.norm(logits("qwen3moe", dense) - exact) < np.linalg.norm(
+            logits("qwen3moe", plain) - exact
+        )
+
+
+def test_experts_for_transformers_come_with_a_warning_about_vllm(saved, out):
+    for name, kind, warns in (("qwen3moe", "NVFP4", 1), ("qwen3moe", "MXFP4", 0), ("llama", "NVFP4", 0)):
+        result = write(saved(name), out, kind, dry_run=True)
+        assert sum("NVFP4_VLLM" in warning for warning in result.warnings) == warns
+
+
 def test_fused_experts_are_written_a_matrix_each(saved, out, tmp_path):
     source = shutil.copytree(saved("qwen3moe"), tmp_path / "fused")
     model = transformers.AutoModelForCausalLM.from_pretrained(source)
@@ -205,6 +282,13 @@ def test_an_interrupted_run_leaves_no_folder_and_resumes(saved, out, monkeypatch
     write(saved("llama"), out, "MXFP8", observer=(observer := Interrupting()))
     assert observer.done
     assert contents(out) == contents(whole)
+
+
+def test_the_source_s_warnings_are_shown(saved, out):
+    source = LinearCheckpoint(saved("llama"), None)
+    source.warnings = ["it may differ"]
+    planner = FolderPlanner(source, scheme_named("MXFP4"), Destination(out), False, None)
+    assert planner.job().plan.warnings == ("it may differ",)
 
 
 def test_a_file_s_name_is_refused(saved, tmp_path):

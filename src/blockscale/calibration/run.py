@@ -4,103 +4,100 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, cast
 
 from threadpoolctl import threadpool_limits
 
 from blockscale.calibration.estimate import describe, estimate
 from blockscale.calibration.evidence import compare
-from blockscale.calibration.fitting.sequential import Fitted, Fitter
+from blockscale.calibration.findings import Findings
+from blockscale.calibration.fitting.sequential import Fitter
+from blockscale.calibration.gathering import Gatherer
+from blockscale.calibration.held_warnings import HoldingWarnings
 from blockscale.calibration.options import Options
 from blockscale.calibration.plain import plainly_rounded
-from blockscale.calibration.sizing.survey import Survey
+from blockscale.calibration.sizing.survey import Costs
 from blockscale.calibration.sizing.target import Sizing
-from blockscale.calibration.statistics import Statistics, read_statistics, statistics_key
+from blockscale.calibration.statistics import Statistics
 from blockscale.calibration.store import Store
-from blockscale.calibration.text.chunks import calibration_chunks, with_sampler
 from blockscale.errors import BlockscaleError
 from blockscale.executor import Executor
+from blockscale.files.model import Model
 from blockscale.files.staging.destination import check_destination
-from blockscale.files.staging.whole_output import write_whole
 from blockscale.models.architecture import UnknownArchitectureError, network_for
+from blockscale.models.structure import Structure
 from blockscale.planning.fingerprint import fingerprint
 from blockscale.planning.gguf.planner import GgufPlanner
 from blockscale.planning.job import Job, Planner
+from blockscale.planning.request import Request
 from blockscale.planning.result import Calibration
 from blockscale.progress import Observer
 from blockscale.words import some_of
 
-_CHUNK_LENGTH = 512
-_WIDE = 4096  # from here on, factorising a Hessian is worth LAPACK's own threads
-
-
-class _HoldingWarnings:
-    """An Observer that passes all on, and keeps warnings for the result."""
-
-    def __init__(self, caller: Observer, warnings: list[str]) -> None:
-        self._caller, self._warnings = caller, warnings
-
-    def warned(self, message: str) -> None:
-        self._warnings.append(message)
-        if hasattr(self._caller, "warned"):  # one that is no subclass may not have it
-            self._caller.warned(message)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._caller, name)
+_TEXT_FLAGS = {"text": "calibration_text", "tokens": "calibration_tokens", "seed": "seed"}
+# These change no byte, or count by what they hold and not by how they are spelt.
+_NO_PART_OF_IDENTITY = {
+    *("output", "tensor_type_file", "statistics", "save_mix", "report", *_TEXT_FLAGS.values()),
+    *("calibrate", "threads", "ray", "force", "observer"),
+}
 
 
 class Calibrator:
     def __init__(
-        self, planner: Planner, options: Options, executor: Executor, threads: int, observer: Observer
+        self,
+        request: Request,
+        planner: Planner,
+        options: Options,
+        executor: Executor,
+        threads: int,
+        observer: Observer,
     ) -> None:
-        self.warnings: list[str] = []
-        self._observer = cast(Observer, _HoldingWarnings(observer, self.warnings))
+        """Refuses all that can be refused before any work."""
+        self.observer = HoldingWarnings(observer)
         self._model, self._options, self._executor, self._threads = planner.model, options, executor, threads
-        self._planner, self._store = planner, Store(planner.destination.path)
-        try:
-            self._network = network_for(self._model)
-        except UnknownArchitectureError as error:
-            raise BlockscaleError(
-                f"{error.cause}, which calibration needs; use --imatrix with a file from llama-imatrix"
-            ) from None
+        self._planner = planner
+        _check_runs(self._model)
         self._sizing = None
         if options.has_target and isinstance(planner, GgufPlanner):
             self._sizing = Sizing(planner, options)
-        self._draft = self._sizing.job({}) if self._sizing else planner.job()  # until the survey is in
+        self.draft = self._sizing.job({}) if self._sizing else planner.job()  # until the survey is in
+        self._check_side_files()
 
-    @contextmanager
-    def prepared(self, force: bool, dry_run: bool) -> Iterator[Job]:
-        """Gives the final job. What `fit` gives can be read until the context ends."""
-        options, model, sizing, store = self._options, self._model, self._sizing, self._store
-        self._check_outputs(force, dry_run)
-        key, path = statistics_key(model, options), options.statistics
-        kept = read_statistics(path, key) if path and path.exists() else None
-        writes_text, surveys = not (options.text or kept), bool(sizing and not (kept and kept.costs))
-        self._observer.noted(describe(*estimate(model, self._threads, options.tokens, writes_text, surveys)))
+        given = request.given()
+        free = [part for part, flag in _TEXT_FLAGS.items() if flag not in given]
+        self.gatherer = Gatherer(self._model, options, free)
+        flags = {name: value for name, value in given.items() if name not in _NO_PART_OF_IDENTITY}
+        asked = ascii((flags, self.gatherer.provenance, [fmt.name for fmt in options.types]))
+        self.identity = hashlib.sha256(fingerprint(self.draft) + asked.encode()).digest()
+        self.store = Store(planner.destination.path, self.identity)
 
-        asked = key, options.target_size, options.target_bpw, [fmt.name for fmt in options.types]
-        identity = hashlib.sha256(fingerprint(self._draft) + repr(asked).encode()).digest()
-        widest = max(tensor.columns for tensor in model.tensors)
-        # LAPACK's threads spin after each call, and would take the CPUs from the kernels.
-        with threadpool_limits(self._threads if widest > _WIDE else 1, "blas"):
-            if dry_run:  # it must leave an interrupted run's work alone
-                yield sizing.job(self._gather_statistics(key, kept).costs) if sizing else self._draft
-                if options.report:
-                    self._observer.warned(f"a dry run measures nothing, so {options.report} is not written")
-                return
-            with store.opened(identity):
-                self._observer.working_in(store.folder)
-                self._statistics = self._gather_statistics(key, kept, store.path("statistics"))
-                job = sizing.job(self._statistics.costs) if sizing else self._draft
-                yield replace(job, inputs=[*job.inputs, store.journal])
+    def job(self, costs: Costs) -> Job:
+        return self._sizing.job(costs) if self._sizing else self.draft
 
-    def fit(self, job: Job) -> tuple[Fitted, Calibration]:
-        """The tensors, under the model's names, and how well they do."""
+    def rehearse(self) -> Job:
+        """For a dry run, which must leave an interrupted run's work alone."""
+        self._tell_estimate()
+        with _one_lapack_thread():
+            job = self.job(self._gather(None).costs) if self._sizing else self.draft
+        if self._options.report:
+            self.observer.warned(f"a dry run measures nothing, so {self._options.report} is not written")
+        return job
+
+    def prepare(self) -> tuple[Job, Statistics]:
+        """The final job, before its tensors are fitted. The store must be open from here on."""
+        self.store.check_space(self.draft.plan.size)
+        self._tell_estimate()
+        self.observer.working_in(self.store.folder)
+        with _one_lapack_thread():
+            statistics = self._gather(self.store)
+        return self.job(statistics.costs), statistics
+
+    def fit(self, job: Job, statistics: Statistics) -> tuple[Job, Findings]:
+        """The job with its fitted tensors, and how well they do."""
         choices, sources = self._planner.to_fit(job)
-        statistics, executor, observer = self._statistics, self._executor, self._observer
+        store, threads, observer = self.store, self._threads, self.observer
         model, planned = replace(self._model, tensors=list(sources.values())), {t.name: t for t in choices}
-        fitted = Fitter(model, planned, self._store, self._threads, executor, observer).fit(statistics.chunks)
+        with _one_lapack_thread():
+            fitted = Fitter(model, planned, store, threads, self._executor, observer).fit(statistics.chunks)
         if fitted.unreached:
             observer.warned(
                 f"no token reached {some_of(fitted.unreached)}, so plain rounding was used; try more text"
@@ -113,44 +110,47 @@ class Calibrator:
         calibrated = plain = None
         if len(statistics.held_out):
             unfitted = [tensor for tensor in choices if tensor.name not in fitted.tensors]
-            variants = [
-                plainly_rounded(unfitted, {**sources, **fitted.tensors}, executor),
-                plainly_rounded(choices, sources, executor),
-            ]
-            calibrated, plain = compare(self._model, variants, statistics.held_out, self._threads, observer)
+            variants = (
+                plainly_rounded(unfitted, {**sources, **fitted.tensors}),
+                plainly_rounded(choices, sources),
+            )
+            calibrated, plain = compare(self._model, variants, statistics.held_out, store, threads, observer)
         curve = self._sizing.curve(statistics.costs, job.plan) if self._sizing else ()
-        return fitted, Calibration(statistics.chunks.size, calibrated, plain, curve)
+        evidence = Calibration(statistics.chunks.size, calibrated, plain, curve)
+        findings = Findings(statistics.costs, fitted.errors, evidence, observer.warnings)
+        return self._planner.with_fitted(job, fitted.tensors, fitted.errors), findings
 
-    def _check_outputs(self, force: bool, dry_run: bool) -> None:
-        options, job = self._options, self._draft
-        text = [options.text] if options.text else []
+    def _gather(self, store: Store | None) -> Statistics:
+        return self.gatherer.gather(store, self._threads, self._executor, self.observer)
+
+    def _tell_estimate(self) -> None:
+        options, kept = self._options, self.gatherer.kept
+        tokens, writes_text = kept.chunks.size if kept else options.tokens, not (options.text or kept)
+        surveys = self.gatherer.needs_survey(kept)
+        self.observer.noted(describe(*estimate(self._model, self._threads, tokens, writes_text, surveys)))
+
+    def _check_side_files(self) -> None:
+        options, job = self._options, self.draft
+        inputs = [*job.inputs, *filter(None, [options.text])]
         shards = {shard.path.resolve() for shard in job.plan.shards}
         for path in filter(None, (options.statistics, options.save_mix, options.report)):
-            check_destination(path, force=True, inputs=[*job.inputs, *text])
+            check_destination(path, force=True, inputs=inputs)
             if path.resolve() in shards:
                 raise BlockscaleError(f"{path} is a shard of the output; choose another name")
-        if not dry_run:
-            job.check_output(force, text)
-            self._store.check_space(job.plan.size)
 
-    def _gather_statistics(self, key: str, kept: Statistics | None, own: Path | None = None) -> Statistics:
-        """`own` is the copy that an interrupted run resumes from."""
-        options, model, observer = self._options, self._model, self._observer
-        found = read_statistics(own, key) if own and own.exists() else kept
 
-        def keep(statistics: Statistics) -> None:
-            for path in filter(None, (own, options.statistics)):
-                write_whole(path, statistics.to_bytes(), force=True)
+def _check_runs(model: Model) -> None:
+    """Tracing refuses a tensor that is missing or misshapen, in the words of `blockscale run`."""
+    try:
+        _ = Structure(network_for(model)).sublayers
+    except UnknownArchitectureError as error:
+        raise BlockscaleError(
+            f"{error.cause}, which calibration needs; use --imatrix with a file from llama-imatrix"
+        ) from None
 
-        if found is None:
-            length = min(_CHUNK_LENGTH, self._network.context_length, options.tokens)
-            fitting, held_out = calibration_chunks(model, options, length, self._threads, observer)
-            found = Statistics(key, with_sampler(model, fitting) if options.text else fitting, held_out)
-        for chunks in (found.chunks, found.held_out):
-            self._network.checked_tokens(chunks)
-        keep(found)
-        if options.has_target and not {fmt.name for fmt in options.types} <= set(found.surveyed):
-            survey = Survey(model, options.types, self._threads, self._executor, observer)
-            found.costs, found.surveyed = survey.measure(found.chunks), [fmt.name for fmt in options.types]
-            keep(found)
-        return found
+
+@contextmanager
+def _one_lapack_thread() -> Iterator[None]:
+    """With more, its sums would depend on their number, and they would spin on the kernels' CPUs."""
+    with threadpool_limits(1, "blas"):
+        yield

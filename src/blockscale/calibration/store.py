@@ -1,4 +1,4 @@
-"""The folder OUTPUT.calibration, where finished tensors wait, so that a killed run can resume.
+"""The folder OUTPUT.calibration, where finished work waits, so that a killed run can resume.
 
 Work is finished in units, such as a sublayer. A unit's record is written once its tensors are on disk.
 """
@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from blockscale.calibration.snapshot import Snapshot
 from blockscale.errors import BlockscaleError
 from blockscale.files.model import LazyTensor
 from blockscale.files.staging.destination import check_space
@@ -26,6 +27,9 @@ class FittedTensor(LazyTensor):
         super().__init__(name, shape, format)
         self.path = path
 
+    def is_whole(self) -> bool:
+        return self.path.exists() and self.path.stat().st_size == self.nbytes
+
     def read(self, start: int, stop: int) -> np.ndarray:
         width = self.format.row_bytes(self.columns)
         data = np.fromfile(self.path, np.uint8, (stop - start) * width, offset=start * width)
@@ -37,54 +41,56 @@ class FittedTensor(LazyTensor):
 
 
 class Store:
-    def __init__(self, output: Path) -> None:
-        self._output = output
+    def __init__(self, output: Path, identity: bytes) -> None:
+        self._output, self._identity = output, identity
         self.folder = output.with_name(f"{os.fsdecode(os.fsencode(output.name)[:240])}.calibration")
-        self.journal = self.folder / "blockscale-calibration"  # rewritten whenever the work starts afresh
 
     def check_space(self, output_size: int) -> None:
-        needed = 2 * output_size - sum(file.stat().st_size for file in self.folder.glob("*"))
+        needed = 2 * output_size - sum(file.stat().st_size for file in self._work.files())
         check_space(self.folder.parent, needed, f"calibrating {self._output}, which is written twice")
 
     @contextmanager
-    def opened(self, fingerprint: bytes) -> Iterator[None]:
-        """Work with another fingerprint is discarded. The folder is removed on success, or if it is empty."""
+    def opened(self) -> Iterator[None]:
+        """Work with another identity is discarded. The folder is removed on success, or if it is empty."""
+        journal = self.folder / "blockscale-calibration"
         try:
-            if not self.journal.exists() and any(self.folder.glob("*")):
+            if not journal.exists() and any(self.folder.glob("*")):
                 raise BlockscaleError(
                     f"{self.folder} is in the way of calibration's work; move it, or choose another output"
                 )
-            work, done = WorkFolder(self.journal, "*", self._output, "calibrating"), False
+            self._work, done = WorkFolder(journal, "*", self._output, "calibrating"), False
             try:
-                if work.read_journal() != fingerprint:
-                    work.start_afresh(fingerprint)
+                if self._work.read_journal() != self._identity:
+                    self.clear()
                 yield
                 done = True
             finally:
-                work.close(keep=not done and bool(work.files()))
+                self._work.close(keep=not done and bool(self._work.files()))
         except OSError as error:
             raise BlockscaleError(
                 f"cannot calibrate in {self.folder}: {error.strerror}; mend that, and repeat the command"
             ) from error
 
-    def path(self, name: str) -> Path:
-        """Tensors' names come from the model, so they are no file names."""
-        return self.folder / hashlib.sha256(ascii(name).encode()).hexdigest()[:24]
+    def clear(self) -> None:
+        self._work.start_afresh(self._identity)
 
     def tensor(self, name: str, shape: tuple[int, ...], fmt: Format) -> FittedTensor:
-        return FittedTensor(name, shape, fmt, self.path(name))
+        """Its file is named for its type, so no run can read the bytes as another type."""
+        # Names come from the model, so they are no file names.
+        stem = hashlib.sha256(ascii(name).encode()).hexdigest()[:24]
+        return FittedTensor(name, shape, fmt, self.folder / f"{stem}.{fmt.name}")
+
+    def snapshot(self, stage: str) -> Snapshot:
+        return Snapshot(self.folder / f"{stage}.npz")
 
     def finished(self, unit: str) -> Any:
-        """The unit's record, or None if it or one of its tensors is not whole."""
+        """The unit's record, or None if that is not whole."""
         try:
-            sizes, record = json.loads(self.path(f"unit {unit}").read_bytes())
-            is_whole = all(self.path(name).stat().st_size == size for name, size in sizes.items())
-            return record if is_whole else None
+            return json.loads((self.folder / f"{unit}.json").read_bytes())
         except (OSError, ValueError):
             return None
 
-    def finish(self, unit: str, tensors: Iterable[LazyTensor], record: Any) -> None:
-        sizes = {tensor.name: tensor.nbytes for tensor in tensors}
-        for name in sizes:
-            sync(self.path(name))
-        self.path(f"unit {unit}").write_text(json.dumps([sizes, record]))
+    def finish(self, unit: str, record: Any, tensors: Iterable[FittedTensor] = ()) -> None:
+        for tensor in tensors:
+            sync(tensor.path)
+        (self.folder / f"{unit}.json").write_text(json.dumps(record))

@@ -2,13 +2,33 @@
 
 import numpy as np
 
+from blockscale.errors import BlockscaleError
 from blockscale.files.model import LazyTensor
 from blockscale.formats import Format
 from blockscale.kernels.codec import decode_rows
+from blockscale.planning.reading import finite_peak, read_values, slab_ranges
+
+# Past these, float32 cannot hold the sum of a matrix's squares, or a vector with scales folded into it.
+_LARGEST_IN_MATRIX, _LARGEST_IN_VECTOR = 1e12, 1e35
 
 
 def read_floats(tensor: LazyTensor, start: int, stop: int) -> np.ndarray:
     return decode_rows(tensor.read(start, stop), tensor.format)
+
+
+def check_weights(tensor: LazyTensor) -> None:
+    """Before it is used: an overflow would show only later, in a tensor that is sound."""
+    for _, start, stop in slab_ranges(tensor, by_matrix=False):
+        peak = finite_peak(tensor, read_values(tensor, start, stop), start)
+        if peak > (_LARGEST_IN_MATRIX if tensor.rows > 1 else _LARGEST_IN_VECTOR):
+            raise too_large(tensor, peak)
+
+
+def too_large(tensor: LazyTensor, peak: float) -> BlockscaleError:
+    return BlockscaleError(
+        f"{tensor.name} holds a weight of {peak:.3g}, which overflows calibration; "
+        "the source is probably damaged, so download or save it again"
+    )
 
 
 class HeldTensor(LazyTensor):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from blockscale.cli.text import say, warn
 from blockscale.errors import is_interruption
-from blockscale.files.staging.output import work_folder
+from blockscale.files.staging.work import work_folder
 from blockscale.progress import Observer
 from blockscale.simd.cache import on_compile
 
@@ -54,7 +54,7 @@ class TerminalObserver(Observer):
     def started(self, stage: str, done: int, total: int) -> None:
         self.close()
         if done:
-            say(f"note: resuming an interrupted run at {done / total:.0%}", err=True)
+            say(f"note: resuming an interrupted run at {done / total:.0%} of {stage.lower()}", err=True)
         self._stage, self._done, self._total = stage, done, total
         self._bar_due = time.monotonic() + self._quiet_seconds if _can_show_bar() else math.inf
         self.advanced(0)

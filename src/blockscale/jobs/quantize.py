@@ -2,17 +2,14 @@
 
 from dataclasses import replace
 
-from blockscale.calibration.options import Options
-from blockscale.executor import Executor
-from blockscale.files.staging.whole_output import write_whole
-from blockscale.jobs.orders import checked_order
-from blockscale.planning.gguf.routing import mix_as_overrides
-from blockscale.planning.job import Planner
+from blockscale.files.staging.destination import AlreadyExistsError
+from blockscale.files.staging.receipt import receipt_path
+from blockscale.jobs.orders import FolderOrder, GgufOrder, checked_order
 from blockscale.planning.request import Request, takes_fields_of
-from blockscale.planning.result import Result, summarize
+from blockscale.planning.result import Result
 from blockscale.progress import Observer
 from blockscale.simd.threads import thread_count
-from blockscale.writing.run import opened_executor, run_job, write
+from blockscale.writing.run import opened_executor, run_job
 
 
 @takes_fields_of(Request)
@@ -25,38 +22,27 @@ def quantize_model(request: Request) -> Result:
     warnings are in the result, and an `observer` hears of them, and of progress, as the run goes.
     Bad input raises BlockscaleError.
     """
-    threads, order = thread_count(request.threads), checked_order(request)
+    threads, order = thread_count(request.threads), _order_of(request)
     observer = request.observer or Observer()
     folder = None if request.dry_run else order.destination.path.parent
     with opened_executor(request.ray, threads, folder, observer) as executor:
         planner = order.open_source(executor)
-        if order.calibration:
-            return _calibrate_and_write(request, order.calibration, planner, executor, threads, observer)
-        return run_job(planner.job(), executor, observer, force=request.force, dry_run=request.dry_run)
+        if not order.calibration:
+            return run_job(planner.job(), executor, observer, force=request.force, dry_run=request.dry_run)
+        from blockscale.jobs.calibrated import CalibratedRun  # which brings SciPy and the runtime
+
+        run = CalibratedRun(request, planner, order.calibration, executor, threads, observer)
+        return run.rehearse() if request.dry_run else run.complete()
 
 
-def _calibrate_and_write(
-    request: Request, options: Options, planner: Planner, executor: Executor, threads: int, observer: Observer
-) -> Result:
-    # These bring SciPy and the runtime.
-    from blockscale.calibration.report.page import render_report
-    from blockscale.calibration.run import Calibrator
-
-    calibrator, errors, evidence = Calibrator(planner, options, executor, threads, observer), None, None
-    with calibrator.prepared(request.force, request.dry_run) as job:
-        observer.planned(job.plan)
-        if not request.dry_run:
-            fitted, evidence = calibrator.fit(job)
-            job = planner.with_fitted(job, fitted.tensors, fitted.errors)
-            job.check_output(request.force)
-            errors = write(job, executor, observer, force=request.force)
-
-    # These files come last, or they would be in the way of a command that is repeated to resume.
-    if options.save_mix:
-        write_whole(options.save_mix, mix_as_overrides(job.plan.tensors).encode(), force=True)
-    if options.report and evidence:
-        choices, _ = planner.to_fit(job)  # the model's names tell the layers
-        plan = replace(job.plan, tensors=tuple(choices))
-        shown = summarize(plan, (errors or {}) | fitted.errors, calibrator.warnings)
-        write_whole(options.report, render_report(shown, evidence, request.command_line()), force=True)
-    return replace(summarize(job.plan, errors, calibrator.warnings), calibration=evidence)
+def _order_of(request: Request) -> GgufOrder | FolderOrder:
+    """While the output has a receipt, a side file may be the job's own, which only the job can tell."""
+    try:
+        return checked_order(request)
+    except AlreadyExistsError:
+        if request.dry_run or not (request.report or request.save_mix):
+            raise
+        order = checked_order(replace(request, force=True))
+        if not receipt_path(order.destination.path).exists():
+            raise
+        return order

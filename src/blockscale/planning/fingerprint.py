@@ -26,8 +26,11 @@ def fingerprint(job: Job) -> bytes:
         digest.update(shard.header)
     for tensor in job.plan.tensors:
         origin = getattr(job.sources.get(tensor.name), "offset", None)  # pruning renames a GGUF's tensors
-        digest.update(repr((tensor.source.name, origin, tensor.search, tensor.scale)).encode())
+        digest.update(
+            repr((tensor.source.name, tensor.format.name, origin, tensor.search, tensor.scale)).encode()
+        )
     for name, vectors in job.importance.items():
         digest.update(ascii(name).encode())
         digest.update(vectors.tobytes())
+    digest.update(ascii(job.fitted_errors).encode())  # which differ if anything in the fit does
     return digest.digest()

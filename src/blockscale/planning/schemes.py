@@ -19,6 +19,11 @@ class Scheme:
     bits: int
     group_size: int
     has_global_scale: bool = False
+    scales_experts: bool = False  # vLLM obeys an expert's global scale, and transformers ignores it
+
+    @property
+    def name(self) -> str:
+        return self.format.label + "_VLLM" * self.scales_experts
 
     def entries(self, weight: str, rows: int, columns: int) -> list[Entry]:
         """Codes, scales, and any global scale."""
@@ -76,12 +81,13 @@ _SCHEMES = (
     Scheme(MXFP4, "mxfp4-pack-quantized", 4, 32),
     Scheme(_MXFP8, "mxfp8-quantized", 8, 32),
     Scheme(NVFP4, "nvfp4-pack-quantized", 4, 16, has_global_scale=True),
+    Scheme(NVFP4, "nvfp4-pack-quantized", 4, 16, has_global_scale=True, scales_experts=True),
 )
 
 
 def scheme_named(name: str | int) -> Scheme:
     for scheme in _SCHEMES:
-        if scheme.format.label == str(name).upper():
+        if scheme.name == str(name).upper():
             return scheme
-    choices = ", ".join(scheme.format.label for scheme in _SCHEMES)
+    choices = ", ".join(scheme.name for scheme in _SCHEMES)
     raise BlockscaleError(f"--container safetensors needs -t with one of {choices}; {name!r} is none of them")

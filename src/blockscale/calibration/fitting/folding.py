@@ -10,13 +10,13 @@ import numpy as np
 
 from blockscale.calibration.fitting.moments import Energies, ExpertEnergies
 from blockscale.calibration.fitting.rounding import floored
-from blockscale.calibration.tensors import read_floats
+from blockscale.calibration.tensors import check_weights, read_floats
 from blockscale.evaluation.layerwise import Streams
 from blockscale.files.model import LazyTensor
 from blockscale.formats import F32
 from blockscale.models.folds import Fold, folds_of
 from blockscale.models.tracer import Node, Trace
-from blockscale.planning.reading import finite_peak
+from blockscale.planning.narrowed import Narrowed
 
 # A column's scale is its input's energy to the first power, over its mean square to the second.
 _NORM_POWERS, _MIXER_POWERS, _FFN_POWERS = (0.125, 0.125), (0.125, 0.25), (0.25, 0.125)
@@ -43,11 +43,19 @@ class Folded(LazyTensor):
         return values
 
 
+def check_parameters(tensors: Mapping[str, LazyTensor], *traces: Trace) -> None:
+    for name in dict.fromkeys(
+        own.name for trace in traces for node in trace.nodes for own in node.parameters
+    ):
+        check_weights(tensors[name])
+
+
 def run_and_fold(
     trace: Trace, streams: Streams, may_change: Callable[[Collection[str]], bool] = lambda _: True
 ) -> tuple[Streams, list[str]]:
     """The streams after the sublayer, and the names of the tensors that scales were then folded into."""
     weights, folds = streams.runner.weights, folds_of(trace, streams.runner.structure.shared)
+    check_parameters(weights.tensors, trace)
     energies = {value.unspread: ExpertEnergies(value) for fold in folds for value in fold.feeds}
     after = streams.after(trace, {value: own.add for value, own in energies.items()})
 
@@ -91,6 +99,8 @@ def _fold(
     is_norms_own = fold.source in inputs and not fold.source.is_product
     powers = _NORM_POWERS if is_norms_own else _MIXER_POWERS if trace.sublayer.caches else _FFN_POWERS
     scales = _scales(np.sum(list(inputs.values()), axis=0), spread, powers) * _gain(min(mean_squares))
+    if not fold.source.is_product:
+        scales = _as_norm_can_hold(folded(fold.source.parameters[0].name).source, fold.rows, scales)
 
     matrices = slice(None) if expert is None else expert
     for reader, feeds in readers:
@@ -100,13 +110,27 @@ def _fold(
         own[matrices, fold.rows] /= scales
 
 
+def _as_norm_can_hold(norm: LazyTensor, rows: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """Scales that leave the norm with values that the output holds exactly.
+
+    A small 1 + w has few bits in BF16, so the readers must make up for the rounded value.
+    """
+    if not isinstance(norm, Narrowed):
+        return scales
+    weights = read_floats(norm, 0, 1)
+    wanted = weights.copy()
+    wanted[0, rows] /= scales
+    with np.errstate(all="ignore"):
+        held = (weights / norm.as_written(wanted))[0, rows]
+    return np.where(np.isfinite(held) & (held > 0), held, np.float32(1))
+
+
 def _column_squares(tensor: Folded, expert: int | None) -> np.ndarray:
     """Each column's mean square, under the row scales so far."""
     (count, height), total = tensor.row_scales.shape, np.zeros(tensor.columns)
     matrices = range(0, count, -(-count // _SAMPLED_EXPERTS)) if expert is None else [expert]
     for matrix in matrices:
         values = read_floats(tensor.source, matrix * height, (matrix + 1) * height)
-        finite_peak(tensor, values, matrix * height)
         total += np.einsum("i,ij,ij->j", tensor.row_scales[matrix] ** 2, values, values)
     return total / (height * len(matrices))
 

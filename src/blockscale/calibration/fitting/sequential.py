@@ -5,11 +5,13 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import takewhile
+from typing import Any
 
 import numpy as np
 
 from blockscale.backends.cpu.runner import Runner
-from blockscale.calibration.fitting.folding import run_and_fold
+from blockscale.calibration.fitting.folding import check_parameters, run_and_fold
 from blockscale.calibration.fitting.problems import Problem, head_problem, stages
 from blockscale.calibration.fitting.solving import solve
 from blockscale.calibration.store import FittedTensor, Store
@@ -18,10 +20,12 @@ from blockscale.executor import Executor
 from blockscale.files.model import LazyTensor, Model
 from blockscale.formats import F32, BlockFormat, FloatFormat
 from blockscale.models.tracer import Trace
+from blockscale.planning.narrowed import Narrowed
 from blockscale.planning.plan import PlannedTensor
 from blockscale.planning.tensor_scales import measure_scales
 from blockscale.progress import Observer
 
+_HEAD, _REST, _STREAMS = "head", "rest", ("original", "quantized")
 _SCALE_HEADROOM = 1.5  # of an NVFP4 tensor scale: corrections and the search go past the largest weight
 
 
@@ -46,23 +50,49 @@ class Fitter:
         self.runner = Runner(model, threads)
         self.weights, self.planned = self.runner.weights, planned
         self.store, self.executor, self.observer = store, executor, observer
-        self.fitted = Fitted()
+        self.fitted, self._snapshot = Fitted(), store.snapshot("fitting")
+        self._narrowed = {tensor.name: tensor for tensor in model.tensors if isinstance(tensor, Narrowed)}
 
     def fit(self, chunks: np.ndarray) -> Fitted:
         structure = self.runner.structure
         count = len(structure.sublayers if chunks.shape[1] > 1 else structure.body)
-        done = sum(bool(self.store.finished(str(number))) for number in range(count))
+        units = [str(number) for number in range(count)]
+        done = len(list(takewhile(self._finished, units)))
+        if done == count and (rest := self._finished(_REST)) and (head := self._finished(_HEAD)):
+            for record in (*map(self._finished, units), head, rest):
+                self._take(record)
+            return self.fitted
+
         self.observer.started("Calibrating", done, count + 1)
-        original = Streams.embedded(self.runner, chunks)
-        quantized = original.copy()
-        for number, (trace, both) in enumerate(walk(original, quantized, mtp=True)):
-            self._sublayer(str(number), trace, *both)
-        if self._awaits_rounding(structure.to_logits.matrices[0].name):
-            self._unit("head", lambda: ([[head_problem(quantized, original)]], []))
-        rest = [name for name in self.planned if self._awaits_rounding(name)]
-        self._unit("rest", lambda: ([], rest))
+        original, quantized = self._through_sublayers(chunks, done)
+        awaits = self._awaits_rounding(structure.to_logits.matrices[0].name)
+        self._unit(_HEAD, lambda: ([[head_problem(quantized, original)]] if awaits else [], []))
+        self._unit(_REST, lambda: ([], [name for name in self.planned if self._awaits_rounding(name)]))
+        self._snapshot.discard()
         self.observer.advanced(1)
         return self.fitted
+
+    def _through_sublayers(self, chunks: np.ndarray, done: int) -> tuple[Streams, Streams]:
+        """Both streams at the head. Of the `done` sublayers, only those after the snapshot are run again."""
+        structure, (skipped, saved, _) = self.runner.structure, self._snapshot.load()
+        if 0 < skipped <= done:
+            original, quantized = (Streams(self.runner, chunks, saved.pop(own)) for own in _STREAMS)
+        else:
+            check_parameters(self.weights.tensors, structure.embedding, structure.head)
+            skipped, original = 0, Streams.embedded(self.runner, chunks)
+            quantized = original.copy()
+        del saved
+        for number, (trace, both) in enumerate(walk(original, quantized, mtp=True)):
+            if number < skipped:
+                self._take(self._finished(str(number)))
+                continue
+            self._sublayer(str(number), trace, *both)
+            if number < len(structure.body):
+                self._snapshot.offer(
+                    number + 1, dict(zip(_STREAMS, (own.arrays for own in both), strict=True))
+                )
+            self.observer.advanced(number >= done)
+        return original, quantized
 
     def _sublayer(self, unit: str, trace: Trace, original: Streams, quantized: Streams) -> None:
         def pose() -> tuple[Iterable[list[Problem]], list[str]]:
@@ -71,11 +101,10 @@ class Fitter:
             original.arrays = after.arrays
             return stages(trace, quantized, before, after), changed
 
-        if resumed := self.store.finished(unit):
+        if self._finished(unit):
             original.advance(trace)
         self._unit(unit, pose)
         quantized.advance(trace)
-        self.observer.advanced(not resumed)
 
     def _may_fold(self, names: Collection[str]) -> bool:
         """Not if it would round the codes of a tensor that keeps its type a second time."""
@@ -91,7 +120,7 @@ class Fitter:
 
     def _unit(self, unit: str, pose: Callable[[], tuple[Iterable[list[Problem]], list[str]]]) -> None:
         """Do a unit, or take it from the store. `pose` gives its stages, and more tensors to write."""
-        record = self.store.finished(unit)
+        record = self._finished(unit)
         if record is None:
             record = {"errors": {}, "unreached": [], "overflowed": []}
             problems, others = pose()
@@ -100,9 +129,18 @@ class Fitter:
                 solve_stage([p for p in stage if self._awaits_rounding(p.name) or p.name in others], True)
             for name in (name for name in others if name not in record["errors"]):
                 solve_stage([Problem(name, matrix) for matrix in range(self.planned[name].matrices)], False)
-            self.store.finish(
-                unit, [tensor for name in record["errors"] for tensor in self._stored(name)], record
-            )
+            self.store.finish(unit, record, self._tensors_of(record))
+        self._take(record)
+
+    def _finished(self, unit: str) -> Any:
+        """The unit's record, if all its tensors are whole, and in the types that are now planned."""
+        record = self.store.finished(unit)
+        return record if record and all(tensor.is_whole() for tensor in self._tensors_of(record)) else None
+
+    def _tensors_of(self, record: dict) -> list[FittedTensor]:
+        return [tensor for name in record["errors"] for tensor in self._stored(name)]
+
+    def _take(self, record: dict) -> None:
         for name in record["errors"]:
             self._adopt(name)
         self.fitted.errors |= record["errors"]
@@ -146,6 +184,8 @@ class Fitter:
         return [self.store.tensor(name, tensor.shape, tensor.format), *scales]
 
     def _adopt(self, name: str) -> None:
-        for tensor in self._stored(name):
+        for stored in self._stored(name):
+            narrowed = self._narrowed.get(stored.name)
+            tensor = narrowed.over(stored) if narrowed else stored
             self.weights.replace(tensor)
             self.fitted.tensors[tensor.name] = tensor

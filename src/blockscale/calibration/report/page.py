@@ -1,9 +1,9 @@
 """A calibrated run's results as one HTML page, which needs no other file, no script and no network."""
 
+import html
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from html import escape
 
 import numpy as np
 
@@ -33,14 +33,14 @@ _CURVE_RANGE = 30  # the estimate means little past this many times the measured
 
 
 def render_report(result: Result, calibration: Calibration, command: str) -> bytes:
-    name = escape(result.files[0].name)
-    warnings = "".join(f"<li>{escape(warning)}</li>" for warning in result.warnings)
+    name = _shown(result.files[0].name)
+    warnings = "".join(f"<li>{_shown(warning)}</li>" for warning in result.warnings)
     sections = {
         "Quality": _quality(result, calibration),
         "Types": _types(result),
         "Layers": _layers(result.tensors),
         "Warnings": warnings and f"<ul>{warnings}</ul>",
-        "To reproduce": f"<p>With blockscale {__version__}:</p><pre>{escape(command)}</pre>",
+        "To reproduce": f"<p>With blockscale {__version__}:</p><pre>{_shown(command)}</pre>",
     }
     page = (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
@@ -51,7 +51,12 @@ def render_report(result: Result, calibration: Calibration, command: str) -> byt
         + "".join(f"<h2>{title}</h2>\n{body}\n" for title, body in sections.items() if body)
         + "</body></html>\n"
     )
-    return page.encode(errors="backslashreplace")
+    return page.encode()
+
+
+def _shown(text: str) -> str:
+    """As HTML, with controls, direction overrides and stray bytes as visible escapes."""
+    return html.escape("".join(char if char.isprintable() else ascii(char)[1:-1] for char in text))
 
 
 def _quality(result: Result, calibration: Calibration) -> str:
@@ -137,6 +142,6 @@ def _mean_error(tensors: Sequence[TensorResult]) -> float:
 
 def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     def row(tag: str, cells: Sequence[object]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>\n"
+        return "<tr>" + "".join(f"<{tag}>{_shown(str(cell))}</{tag}>" for cell in cells) + "</tr>\n"
 
     return f"<table>{row('th', head)}{''.join(row('td', cells) for cells in rows)}</table>"

@@ -7,20 +7,22 @@ to their Hessian-weighted error on a sample of rows.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from blockscale.backends.cpu.runner import Runner
-from blockscale.calibration.fitting.folding import run_and_fold
+from blockscale.calibration.fitting.folding import check_parameters, run_and_fold
 from blockscale.calibration.fitting.problems import Problem, head_problem, stages
 from blockscale.calibration.fitting.rounding import Factor, plain_factor, round_rows
 from blockscale.calibration.fitting.solving import solve
+from blockscale.calibration.snapshot import Snapshot
 from blockscale.calibration.tensors import HeldTensor, read_floats
 from blockscale.evaluation.divergence import divergences
-from blockscale.evaluation.layerwise import Streams, through_body, walk
+from blockscale.evaluation.layerwise import Streams, through_body
 from blockscale.executor import Executor
 from blockscale.files.model import LazyTensor, Model
 from blockscale.formats import Q4_0_ROCMFP4, BlockFormat, Format
@@ -34,6 +36,8 @@ PROBE = Q4_0_ROCMFP4
 SURVEY_TOKENS, PROBE_TOKENS, _PROBE_LENGTH = 4096, 1024, 256
 MIDDLE_SPANS = 4  # the first layer and the last, which are unlike the rest, have a span each
 _SAMPLE_ROWS = 32
+_STREAMS_PER_STEP = 8  # through the head; each step computes the clean logits again
+LARGEST_COST = 1e30
 
 
 class Survey:
@@ -44,40 +48,69 @@ class Survey:
         self.weights = self.runner.weights
         self.types = list(dict.fromkeys([PROBE, *(fmt for fmt in types if isinstance(fmt, BlockFormat))]))
         self._losses: dict[str, dict[str, float]] = {}
-        self._streams: dict[Hashable, Streams] = {}  # by kind and span
-        self._disturbances: dict[Hashable, dict[str, float]] = defaultdict(dict)  # by stream, then tensor
+        self._streams: dict[str, Streams] = {}  # by group
+        self._disturbances: dict[str, dict[str, float]] = {}  # by group, then tensor
+        self._joint: dict[str, float] = {}  # by group
 
-    def measure(self, chunks: np.ndarray) -> Costs:
-        length = min(chunks.shape[1], _PROBE_LENGTH)
+        # A matrix's kind is its place in a sublayer's function.
+        groups: dict[tuple, str] = {}
+        self._group_of = {
+            (trace, matrix.name): groups.setdefault(
+                (trace.sublayer.function, place, self._span(trace.sublayer.layer)), f"group {len(groups)}"
+            )
+            for trace in self.runner.structure.body
+            for place, matrix in enumerate(trace.matrices)
+        }
+        self._groups = list(groups.values())
+
+    def measure(self, chunks: np.ndarray, snapshot: Snapshot) -> Costs:
+        length, structure = min(chunks.shape[1], _PROBE_LENGTH), self.runner.structure
         fitting = chunks[_spread(len(chunks), SURVEY_TOKENS // chunks.shape[1])]
         # Between the chunks that are fitted on, where there are enough.
         probing = np.roll(chunks, -1, axis=0)[_spread(len(chunks), PROBE_TOKENS // length), :length]
-        self.observer.started("Surveying", 0, len(self.runner.structure.body) + 2)
-        streams, clean = (Streams.embedded(self.runner, own) for own in (fitting, probing))
-        for trace, _ in walk(streams, clean):
-            self._sublayer(trace, streams, clean)
-            self.observer.advanced(1)
-        joint = self._joint_costs(streams, clean)
-        self.observer.advanced(2)
+        ends = dict.fromkeys(own.name for own in (*structure.to_logits.matrices, *structure.tables))
+        batches = range(0, len(self._groups), _STREAMS_PER_STEP)
+        steps = [
+            *(partial(self._sublayer, trace) for trace in structure.body),
+            *(partial(self._judge_groups, self._groups[first:][:_STREAMS_PER_STEP]) for first in batches),
+            *(partial(self._judge_end, name) for name in ends),
+        ]
 
+        done, saved, facts = snapshot.load()
+        self.observer.started("Surveying", done, len(steps))
+        if done:
+            streams = Streams(self.runner, fitting, saved.pop("fitting"))
+            self._streams = {key: Streams(self.runner, probing, saved.pop(key)) for key in list(saved)}
+            clean = self._streams.pop("clean")
+            self._losses, self._disturbances, self._joint = facts
+        else:
+            check_parameters(self.weights.tensors, structure.embedding, structure.head)
+            streams, clean = (Streams.embedded(self.runner, own) for own in (fitting, probing))
+        for number, step in enumerate(steps[done:], done + 1):
+            step(streams, clean)
+            self.weights.unload()
+            everyone = {"fitting": streams, "clean": clean, **self._streams}
+            facts = self._losses, self._disturbances, self._joint
+            snapshot.offer(number, {key: own.arrays for key, own in everyone.items()}, facts)
+            self.observer.advanced(1)
+        return self._costs()
+
+    def _costs(self) -> Costs:
         costs = {}
         for key, members in self._disturbances.items():
             for name, disturbance in members.items():
                 losses = self._losses[name]
-                own = joint[key] * disturbance / (sum(members.values()) or 1) / (losses[PROBE.name] or 1)
-                costs[name] = {type_name: own * loss for type_name, loss in losses.items()}
+                own = (
+                    self._joint[key] * disturbance / (sum(members.values()) or 1) / (losses[PROBE.name] or 1)
+                )
+                costs[name] = {type_name: min(LARGEST_COST, own * loss) for type_name, loss in losses.items()}
         return costs
 
     def _sublayer(self, trace: Trace, streams: Streams, clean: Streams) -> None:
         unfolded = dict(self.weights.tensors)
         after, _ = run_and_fold(trace, streams)
-        probes, sublayer = self._probes(stages(trace, streams)), trace.sublayer
-        # A matrix's kind is its place in a sublayer's function.
-        keys = {
-            matrix.name: (sublayer.function, place, self._span(sublayer.layer))
-            for place, matrix in enumerate(trace.matrices)
-            if matrix.name in probes
-        }
+        probes = self._probes(stages(trace, streams))
+        keys = {own.name: self._group_of[trace, own.name] for own in trace.matrices if own.name in probes}
         exact = clean.after(trace)
         for key in self._streams.keys() - keys.values():
             self._streams[key].advance(trace)
@@ -87,27 +120,31 @@ class Survey:
             disturbed = clean.after(trace)
             self._streams[key] = self._streams[key].after(trace) if key in self._streams else disturbed
             self.weights.replace(unrounded)
-            self._disturbances[key][name] = _relative_change(disturbed, exact)
+            self._disturbances.setdefault(key, {})[name] = _relative_change(disturbed, exact)
         self.weights.tensors, streams.arrays, clean.arrays = unfolded, after.arrays, exact.arrays
 
     def _span(self, index: int) -> int:
         middle = self.runner.network.layers - 2
         return -1 if index == 0 else MIDDLE_SPANS if index > middle else (index - 1) * MIDDLE_SPANS // middle
 
-    def _joint_costs(self, streams: Streams, clean: Streams) -> dict[Hashable, float]:
-        model, head = self.runner.model, head_problem(streams)
-        tables = [table.name for table in self.runner.structure.tables]
-        for name, probe in self._probes(
-            [[head, *(Problem(own) for own in tables if own != head.name)]]
-        ).items():
-            other = Runner(model, self.runner.threads)
+    def _judge_groups(self, groups: list[str], _: Streams, clean: Streams) -> None:
+        self._judge({key: self._streams.pop(key) for key in groups if key in self._streams}, clean)
+
+    def _judge_end(self, name: str, streams: Streams, clean: Streams) -> None:
+        """The head or a table, which is a group by itself."""
+        structure = self.runner.structure
+        problem = head_problem(streams) if name == structure.to_logits.matrices[0].name else Problem(name)
+        for probe in self._probes([[problem]]).values():
+            other = Runner(self.runner.model, self.runner.threads)
             other.weights.replace(probe)
-            self._disturbances[name][name] = 1.0
-            self._streams[name] = (
-                through_body(other, clean.chunks) if name in tables else replace(clean.copy(), runner=other)
-            )
-        found = np.nan_to_num(divergences(clean, list(self._streams.values())), nan=10, posinf=10)
-        return dict(zip(self._streams, (found.sum(axis=1) / max(found.shape[1], 1)).tolist(), strict=True))
+            is_table = any(table.name == name for table in structure.tables)
+            disturbed = through_body(other, clean.chunks) if is_table else replace(clean.copy(), runner=other)
+            self._disturbances[name] = {name: 1.0}
+            self._judge({name: disturbed}, clean)
+
+    def _judge(self, disturbed: dict[str, Streams], clean: Streams) -> None:
+        found = np.nan_to_num(divergences(clean.copy(), list(disturbed.values())), nan=10, posinf=10)
+        self._joint |= zip(disturbed, (found.sum(axis=1) / max(found.shape[1], 1)).tolist(), strict=True)
 
     def _probes(self, all_stages: Iterable[list[Problem]]) -> dict[str, LazyTensor]:
         """Each matrix in the probe type. Every type's loss is noted on the way."""

@@ -8,11 +8,19 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from blockscale.errors import BlockscaleError
+from blockscale.files.staging.receipt import receipt_path
 from blockscale.words import format_size
 
 
+class AlreadyExistsError(BlockscaleError):
+    """Nothing is wrong with the path, except that it would take --force."""
+
+
 def check_destination(path: Path, *, force: bool, inputs: Iterable[Path] = ()) -> None:
-    """Refuse a path that cannot, or must not, be written."""
+    """Refuse a path that cannot, or must not, be written.
+
+    A file with a receipt passes, since only the whole job can tell whether it is that job's own.
+    """
     with explained(path):
         if not path.parent.is_dir():
             raise BlockscaleError(f"cannot write {path}: there is no folder {path.parent}; create it first")
@@ -23,11 +31,18 @@ def check_destination(path: Path, *, force: bool, inputs: Iterable[Path] = ()) -
                 raise BlockscaleError(f"cannot write {path}: it is not a regular file; choose another output")
             if any(source.exists() and path.samefile(source) for source in inputs):
                 raise BlockscaleError(f"the output {path} is also an input; choose another output")
-        if os.path.lexists(path) and not force:
+        if os.path.lexists(path) and not force and not receipt_path(path).exists():
             raise already_exists(path)
 
 
 def check_folder(path: Path) -> None:
+    """As `check_destination`, for a folder."""
+    with explained(path):
+        if not receipt_path(path).exists():
+            check_vacant_folder(path)
+
+
+def check_vacant_folder(path: Path) -> None:
     """Refuse a path that a new folder cannot be renamed to. An empty folder may be there."""
     with explained(path):
         if not os.path.lexists(path):
@@ -64,7 +79,7 @@ def explained(path: Path) -> Iterator[None]:
 
 
 def already_exists(path: Path) -> BlockscaleError:
-    return BlockscaleError(f"{path} already exists; pass --force to replace it, or choose another output")
+    return AlreadyExistsError(f"{path} already exists; pass --force to replace it, or choose another output")
 
 
 def cannot_write(path: Path, error: OSError) -> BlockscaleError:

@@ -1,9 +1,19 @@
-"""Writes and flushes that also work on network file systems."""
+"""Names, writes and flushes that also work on network file systems."""
 
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+_LONGEST_NAME = 255
+
+
+def beside(path: Path, suffix: str) -> Path:
+    """The name with a suffix, or its hash if that would be too long."""
+    name = os.fsencode(path.name)
+    too_long = len(name) + len(suffix) > _LONGEST_NAME
+    return path.with_name(f"{hashlib.sha256(name).hexdigest() if too_long else path.name}{suffix}")
 
 
 def write_at(path: Path, data: bytes | memoryview, offset: int) -> None:

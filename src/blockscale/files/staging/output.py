@@ -6,7 +6,6 @@ flushes the parts, and only then appends records.
 """
 
 import errno
-import hashlib
 import os
 import struct
 import threading
@@ -19,24 +18,16 @@ from types import TracebackType
 from typing import Self
 
 from blockscale.errors import is_interruption
-from blockscale.files.staging.destination import (
-    already_exists,
-    cannot_write,
-    check_destination,
-    check_folder,
-    check_space,
-    explained,
-)
+from blockscale.files.staging.destination import cannot_write, check_space, explained
 from blockscale.files.staging.disk import sync, write_at
-from blockscale.files.staging.work import WorkFolder
+from blockscale.files.staging.publication import PART_SUFFIX, Publication
+from blockscale.files.staging.work import WorkFolder, work_folder
 
 Record = tuple[float, float]
 
 _RECORD = struct.Struct("<dd")
 _CHECKSUM_BYTES = 4
 _FLUSH_SECONDS = 0.1
-_LONGEST_NAME = 255
-_PART_SUFFIX = ".blockscale-part"
 
 
 @dataclass(frozen=True)
@@ -54,34 +45,30 @@ class StagedOutput:
     """A context in which to fill `parts`, `record` each finished step, and at last `publish`.
 
     An interruption keeps the work, and `records` then starts with the steps already done, provided
-    that the fingerprint is the same. An error removes it.
+    that the fingerprint is the same. An error removes it, unless the files are already complete.
     """
 
-    def __init__(
-        self, files: Sequence[OutputFile], fingerprint: bytes, *, force: bool, folder: Path | None = None
-    ) -> None:
-        """If the files make up a new `folder`, that appears as a whole."""
-        self._files, self._paths = files, [file.path for file in files]
-        self._sizes = [file.size for file in files]
-        self._fingerprint, self._force, self._folder = fingerprint, force, folder
-        self._output = folder or self._paths[0]
+    def __init__(self, files: Sequence[OutputFile], fingerprint: bytes, publication: Publication) -> None:
+        self._files, self._sizes = files, [file.size for file in files]
+        self._fingerprint, self._publication = fingerprint, publication
+        self._output, self.parts = publication.output, publication.parts
+        self.is_complete = False  # then nothing is left but to publish
         self._stop = threading.Event()
         self._flusher = threading.Thread(target=self._flush_until_stopped, daemon=True)
         self._flush_error: OSError | None = None
         self._unflushed: list[tuple[int, Record]] = []
-        # A worker that outlives its run must not find another job's parts under the same names.
-        names = (f"{fingerprint.hex()[:16]}-{n}{_PART_SUFFIX}" for n in range(len(files)))
-        self.parts = [work_folder(self._output) / name for name in names]
         self.records: list[Record] = []
 
     def __enter__(self) -> Self:
         journal = work_folder(self._output) / "blockscale-journal"
         with explained(self._output):
-            self._work = WorkFolder(journal, f"*{_PART_SUFFIX}", self._output, "writing")
+            self._work = WorkFolder(journal, f"*{PART_SUFFIX}", self._output, "writing")
         try:
-            if not self._resume():
-                self._start_afresh()
-            self._flusher.start()
+            self.is_complete = self._publication.has_begun()
+            if not self.is_complete:
+                if not self._resume():
+                    self._start_afresh()
+                self._flusher.start()
         except BaseException as error:
             self.__exit__(type(error), error, None)
             raise
@@ -95,6 +82,7 @@ class StagedOutput:
             if keep:
                 with suppress(OSError):
                     self._flush()
+            keep |= self.is_complete and error is not None
         finally:
             self._work.close(keep=keep)
         if isinstance(error, OSError) and not isinstance(error, BrokenPipeError):
@@ -111,36 +99,14 @@ class StagedOutput:
         self._stop_flushing()
         if self._flush_error:
             raise self._flush_error
-        for part, file in zip(self.parts, self._files, strict=True):
-            write_at(part, file.header, 0)
-            sync(part)
-        if self._folder:
-            self._name_folder(self._folder)
-        else:
-            self._name_files()
-
-    def _name_folder(self, folder: Path) -> None:
-        check_folder(folder)
-        draft = self._work.path / f"folder{_PART_SUFFIX}"
-        for path, part in zip(self._paths, self.parts, strict=True):
-            inside = draft / path.relative_to(folder)
-            inside.parent.mkdir(parents=True, exist_ok=True)
-            part.rename(inside)
-        _sync_folder(draft)
-        draft.rename(folder)  # which fails if that has come to hold anything
-
-    def _name_files(self) -> None:
-        for path in self._paths:
-            check_destination(path, force=self._force)
-        # Readers open the first shard. While it is absent, they cannot mix old shards with new.
-        if self._force and len(self._paths) > 1:
-            self._paths[0].unlink(missing_ok=True)
-        for path, part in reversed(list(zip(self._paths, self.parts, strict=True))):
-            if self._force:
-                part.replace(path)
-            else:
-                _move_unless_taken(part, path)
-        _sync_folder(self._output.parent)
+        if not self.is_complete:
+            for part, file in zip(self.parts, self._files, strict=True):
+                write_at(part, file.header, 0)
+                sync(part)
+            self._publication.begin()
+            self.is_complete = True
+        self._publication.check()
+        self._publication.finish()
 
     def _resume(self) -> bool:
         journal = self._work.read_journal()
@@ -190,23 +156,3 @@ class StagedOutput:
         self._stop.set()
         if self._flusher.is_alive():
             self._flusher.join()
-
-
-def work_folder(output: Path) -> Path:
-    name = os.fsencode(output.name)
-    too_long = len(name + b".partial") > _LONGEST_NAME
-    return output.with_name(f"{hashlib.sha256(name).hexdigest() if too_long else output.name}.partial")
-
-
-def _sync_folder(folder: Path) -> None:
-    with suppress(OSError):  # not every file system can
-        sync(folder)
-
-
-def _move_unless_taken(part: Path, path: Path) -> None:
-    try:
-        os.link(part, path)  # unlike a rename, this never replaces a file
-    except FileExistsError:
-        raise already_exists(path) from None
-    except OSError:  # FAT and many network file systems have no links
-        part.rename(path)

@@ -6,6 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from blockscale.errors import BlockscaleError
+from blockscale.files.staging.disk import beside
+
+
+def work_folder(output: Path) -> Path:
+    return beside(output, ".partial")
 
 
 class WorkFolder:

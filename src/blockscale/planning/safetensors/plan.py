@@ -32,6 +32,8 @@ _GROUPS = (
     ("attn_output",),
     ("ssm_out",),
     ("ffn_down",),
+    ("ffn_gate_exps", "ffn_up_exps"),
+    ("ffn_down_exps",),
 )
 _FUSED = {kind: group for group in _GROUPS for kind in group}
 _LABELS = {dtype: label for label, dtype in DTYPES.items()}
@@ -59,16 +61,18 @@ def plan_folder(
             replace(tensor, shard=shard, offset=offset, scale_offsets=tuple(at for _, at in others))
         )
     oversized = [f.path.name for f in files if limit and f.size > limit and f.path.name != INDEX]
-    warnings = [f"one tensor is alone over --split-max-size in {some_of(oversized)}"] if oversized else []
+    warnings = [*source.warnings, *_about_experts(source, scheme)]
+    if oversized:
+        warnings.append(f"one tensor is alone over --split-max-size in {some_of(oversized)}")
     files.append(json_file(folder / CONFIG, _config(source, scheme, tensors)))
     for path in _side_files(source.folder):
         files.append(OutputFile.holding(folder / path.relative_to(source.folder), read_bytes(path)))
-    return OutputPlan(tuple(placed), tuple(files), tuple(_notes(source, scheme)), tuple(warnings), folder)
+    return OutputPlan(tuple(placed), tuple(files), tuple(_notes(source)), tuple(warnings), folder)
 
 
 def _choose(source: LinearCheckpoint, scheme: Scheme, calibrated: bool) -> list[PlannedTensor]:
-    stored_as = {rule.name: name for name, rule in source.rules.items()}
-    usual = source.modules[stored_as["token_embd.weight"]].dtype
+    stored_as = {(rule.name, source.experts.get(name)): name for name, rule in source.rules.items()}
+    usual = source.modules[stored_as["token_embd.weight", None]].dtype
     tensors = []
     for name, array in source.modules.items():
         dtype = usual if array.quantized_as else array.dtype
@@ -77,18 +81,19 @@ def _choose(source: LinearCheckpoint, scheme: Scheme, calibrated: bool) -> list[
         quantized = replace(tensor, format=scheme.format, decider=Decider.PRESET, search=True, scheme=scheme)
         rule = source.rules.get(name)
         match = rule and re.fullmatch(r"(blk\.\d+)\.(\w+)\.weight", rule.name)
-        if name in source.experts:
+        if (expert := source.experts.get(name)) is not None:
             _check_expert(source, name, scheme)
-            tensor = replace(quantized, reason="expert")
-        elif rule and match and match[2] in _FUSED:
+        if rule and match and match[2] in _FUSED:
             if array.columns % scheme.format.block_size:
                 tensor = replace(tensor, reason="Linear", wanted=scheme.format)
             elif calibrated and _breaks_groups(rule, scheme):
                 tensor = replace(tensor, reason="heads smaller than a block", wanted=scheme.format)
             else:
-                group = tuple(stored_as[f"{match[1]}.{kind}.weight"] for kind in _FUSED[match[2]])
-                scale = f"{name}_global_scale" if scheme.has_global_scale else None
-                tensor = replace(quantized, reason="Linear", scale=scale, fused=group)
+                group = tuple(stored_as[f"{match[1]}.{kind}.weight", expert] for kind in _FUSED[match[2]])
+                is_scaled = scheme.has_global_scale if expert is None else scheme.scales_experts
+                scale = f"{name}_global_scale" if is_scaled else None
+                reason = "Linear" if expert is None else "expert"
+                tensor = replace(quantized, reason=reason, scale=scale, fused=group)
         tensors.append(tensor)
     return tensors
 
@@ -135,11 +140,23 @@ def _side_files(folder: Path) -> list[Path]:
     return sorted({path for pattern in patterns for path in folder.glob(pattern)})
 
 
-def _notes(source: LinearCheckpoint, scheme: Scheme) -> list[str]:
-    notes = list(source.notes)
-    if source.experts and scheme.has_global_scale:
-        notes.append("the experts' global scale is 1, since transformers would ignore any other")
-    notes += requantizing_notes(source.modules.values())
+def _about_experts(source: LinearCheckpoint, scheme: Scheme) -> list[str]:
+    """No one folder suits both readers."""
+    if not (source.experts and scheme.has_global_scale):
+        return []
+    if scheme.scales_experts:
+        return [
+            "transformers ignores the experts' global scales, and would load wrong weights without a word; "
+            "for transformers, use -t NVFP4"
+        ]
+    return [
+        "the experts' global scale is 1, since transformers ignores any other, so their block scales are "
+        "coarse, and vLLM's Marlin kernel reads most as 0 in float16; for vLLM, use -t NVFP4_VLLM"
+    ]
+
+
+def _notes(source: LinearCheckpoint) -> list[str]:
+    notes = [*source.notes, *requantizing_notes(source.modules.values())]
     has_processor = any((source.folder / name).exists() for name in PROCESSOR_FILES)
     if "vision_config" in read_json(source.folder / CONFIG) and not has_processor:
         notes.append(f"to take images, the output needs a copy of the model's {PROCESSOR_FILES[0]}")

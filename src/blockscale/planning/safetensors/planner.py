@@ -4,11 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from blockscale.files.lazy_array import LazyArray, Window
+from blockscale.files.lazy_array import InMemory, LazyArray, Window
 from blockscale.files.model import LazyTensor, Model
+from blockscale.files.safetensors.reader import DTYPES
+from blockscale.formats import F32
 from blockscale.models.blocks import scale_name
 from blockscale.models.conversion import ConvertedTensor
 from blockscale.planning.job import Destination, Job, Tensors
+from blockscale.planning.narrowed import Narrowed
 from blockscale.planning.plan import PlannedTensor
 from blockscale.planning.safetensors.plan import plan_folder
 from blockscale.planning.safetensors.source import LinearCheckpoint
@@ -52,7 +55,12 @@ class FolderPlanner:
                 scale=chosen.scale and scale_name(name),
                 fused=tuple(rules[member].name for member in chosen.fused),
             )
-        return list(choices.values()), {tensor.name: tensor for tensor in self.model.tensors}
+        sources = {tensor.name: tensor for tensor in self.model.tensors}
+        for kept in (tensor for tensor in job.plan.tensors if not tensor.scheme and tensor.name in rules):
+            rule, dtype = rules[kept.name], DTYPES[kept.format.label]
+            if rule.name in sources and sources[rule.name].format == F32 and dtype.itemsize < 4:
+                sources[rule.name] = Narrowed(sources[rule.name], rule.steps, dtype)
+        return list(choices.values()), sources
 
     def with_fitted(self, job: Job, tensors: Tensors, errors: Mapping[str, float]) -> Job:
         fitted: dict[str, LazyTensor] = {}
@@ -68,5 +76,7 @@ class FolderPlanner:
             fitted[planned.name] = AsPlanned(planned, array)
             own_errors[planned.name] = errors[rule.name]
             if planned.scale:
-                fitted[planned.scale] = tensors[scale_name(rule.name)]
+                scales = tensors[scale_name(rule.name)].read(0, 1)
+                own = scales[0, [self._source.experts.get(planned.name, 0)]]
+                fitted[planned.scale] = ConvertedTensor(planned.scale, InMemory(own))
         return replace(job, fitted=fitted, fitted_errors=own_errors)

@@ -1,0 +1,102 @@
+"""A calibrated run: the fit, the output and its side files, which a repeated command completes."""
+
+from dataclasses import replace
+
+from blockscale.calibration.findings import Findings
+from blockscale.calibration.options import Options
+from blockscale.calibration.report.names import Names
+from blockscale.calibration.report.page import render_report
+from blockscale.calibration.run import Calibrator
+from blockscale.executor import Executor
+from blockscale.files.staging.destination import check_destination
+from blockscale.files.staging.receipt import Receipt
+from blockscale.files.staging.whole_output import write_whole
+from blockscale.planning.fingerprint import fingerprint
+from blockscale.planning.gguf.routing import mix_as_overrides
+from blockscale.planning.job import Job, Planner
+from blockscale.planning.request import Request
+from blockscale.planning.result import Result, summarize
+from blockscale.progress import Observer
+from blockscale.writing.run import publication_of, write
+
+_FINDINGS = "calibration"  # their key in the receipt
+
+
+class CalibratedRun:
+    def __init__(
+        self,
+        request: Request,
+        planner: Planner,
+        options: Options,
+        executor: Executor,
+        threads: int,
+        observer: Observer,
+    ) -> None:
+        self._request, self._planner, self._options = request, planner, options
+        self._executor, self._observer = executor, observer
+        self._calibrator = Calibrator(request, planner, options, executor, threads, observer)
+
+    def rehearse(self) -> Result:
+        job = self._calibrator.rehearse()
+        self._observer.planned(job.plan)
+        self._save_mix(job)
+        return summarize(job.plan, None, self._calibrator.observer.warnings)
+
+    def complete(self) -> Result:
+        calibrator, force = self._calibrator, self._request.force
+        with Receipt(self._planner.destination.path, calibrator.identity) as receipt:
+            if not (recalled := self._recalled(receipt)):
+                receipt.stamps = []  # they are not of the files that this run will make
+                self._check_names(calibrator.draft, receipt)
+            with calibrator.store.opened():
+                job, findings = recalled or self._fitted(receipt)
+                receipt.facts[_FINDINGS] = findings.to_json()
+                publication = publication_of(job.plan, receipt, force)
+                errors = write(job, fingerprint(job), publication, self._executor, self._observer)
+                self._save_mix(job)
+                self._write_report(job, errors, findings)
+        return replace(summarize(job.plan, errors, findings.warnings), calibration=findings.evidence)
+
+    def _recalled(self, receipt: Receipt) -> tuple[Job, Findings] | None:
+        """Of a run that was stopped once its files were complete. Its store may be gone."""
+        if _FINDINGS not in receipt.facts:
+            return None
+        findings = Findings.from_json(receipt.facts[_FINDINGS])
+        job = self._calibrator.job(findings.costs)
+        if not publication_of(job.plan, receipt, self._request.force).has_begun():
+            return None
+        self._observer.planned(job.plan)
+        for warning in findings.warnings:
+            self._calibrator.observer.warned(warning)
+        return job, findings
+
+    def _fitted(self, receipt: Receipt) -> tuple[Job, Findings]:
+        job, statistics = self._calibrator.prepare()
+        self._check_names(job, receipt)  # a size target's shards are known only now
+        self._observer.planned(job.plan)
+        return self._calibrator.fit(job, statistics)
+
+    def _check_names(self, job: Job, receipt: Receipt) -> None:
+        options, force = self._options, self._request.force
+        job.check_output(force, [options.text] if options.text else [])
+        publication_of(job.plan, receipt, force).check()
+        for path in filter(None, (options.save_mix, options.report)):
+            check_destination(path, force=force)
+
+    def _save_mix(self, job: Job) -> None:
+        if self._options.save_mix:
+            mix = mix_as_overrides(job.plan.tensors).encode()
+            write_whole(self._options.save_mix, mix, force=self._request.force)
+
+    def _write_report(self, job: Job, errors: dict[str, float], findings: Findings) -> None:
+        if not self._options.report:
+            return
+        choices, _ = self._planner.to_fit(job)  # the model's names tell the layers
+        result = summarize(
+            replace(job.plan, tensors=tuple(choices)), errors | findings.errors, findings.warnings
+        )
+        names = Names(self._request, job.inputs)
+        shown = replace(result, warnings=tuple(map(names.shortened, result.warnings)))
+        command = names.command_line(with_statistics=self._calibrator.gatherer.inherits)
+        page = render_report(shown, findings.evidence, command)
+        write_whole(self._options.report, page, force=self._request.force)
