@@ -31,7 +31,6 @@ from quantizing import (
     types,
     write_model,
 )
-from tiny_models import edit_json
 
 from blockscale.calibration.text import chunks
 from blockscale.errors import BlockscaleError
@@ -134,12 +133,9 @@ def test_the_bytes_depend_on_the_seed_and_not_on_the_threads(name, options, tmp_
 
 
 def test_a_checkpoint_calibrates_to_the_tensors_that_its_gguf_does(source, text, tmp_path):
-    checkpoint = shutil.copytree(source.with_suffix(""), tmp_path / "checkpoint")
-    edit_json(checkpoint / "config.json", rms_norm_eps=2**-10)  # which a GGUF's float32 holds exactly
-    (converted,) = quantize_model(checkpoint, tmp_path, "COPY").files
     direct, indirect = (
         digests(calibrate(own, tmp_path / "out.gguf", text, calibration_tokens=512, force=True).files[0])
-        for own in (checkpoint, converted)
+        for own in (source.with_suffix(""), source)
     )
     assert direct == indirect
 
@@ -257,6 +253,9 @@ def test_an_overflow_in_a_late_chunk_keeps_the_statistics_so_far(options, tmp_pa
     source, text = edited_model(tmp_path / "source.gguf", explode_on_a_tilde), tmp_path / "late.txt"
     text.write_text(prose(150) + "~" + "x" * 200, encoding="utf-8")
     result = calibrate(source, tmp_path / "out.gguf", text, **options)
+    assert any(
+        warning.startswith("blk.0.attn_norm.weight holds a weight of 1e+30") for warning in result.warnings
+    )
     assert any("overflowed" in warning and "blk.0." in warning for warning in result.warnings)
     assert all(np.isfinite(values).all() for values in true_weights(result.files[0]).values())
     assert result.calibration.kld.mean < result.calibration.plain_kld.mean

@@ -9,6 +9,7 @@ from functools import partial
 
 import pytest
 from calibrating import Warnings, calibrate, write_text
+from piping import piped
 from quantizing import types
 
 from blockscale import BlockscaleError, quantize_model
@@ -93,6 +94,13 @@ def test_the_text_counts_by_its_content(reuse, text, tmp_path):
 def test_what_differs_in_the_tokenizer_is_named(reuse, source, key, change, named, tmp_path):
     with pytest.raises(BlockscaleError, match=f"differs in {named};"):
         reuse(with_metadata(source, tmp_path / "other.gguf", f"tokenizer.ggml.{key}", change))
+
+
+def test_a_pipe_gives_the_statistics_of_a_file(reuse, text, made, tmp_path):
+    options = {"statistics": tmp_path / "fresh.json", "calibration_tokens": 256, "seed": 3, "dry_run": True}
+    with piped(text.read_bytes()) as pipe:
+        reuse(calibration_text=pipe, **options)
+    assert options["statistics"].read_bytes() == made[0].read_bytes()
 
 
 def test_other_metadata_may_differ(reuse, source, tmp_path):

@@ -19,6 +19,7 @@ from blockscale.calibration.sizing.survey import Costs
 from blockscale.calibration.sizing.target import Sizing
 from blockscale.calibration.statistics import Statistics
 from blockscale.calibration.store import Store
+from blockscale.calibration.tensors import implausible_vectors
 from blockscale.errors import BlockscaleError
 from blockscale.executor import Executor
 from blockscale.files.model import Model
@@ -86,6 +87,8 @@ class Calibrator:
         """The final job, before its tensors are fitted. The store must be open from here on."""
         self.store.check_space(self.draft.plan.size)
         self._tell_estimate()
+        for warning in implausible_vectors(self._model.tensors):
+            self.observer.warned(warning)
         self.observer.working_in(self.store.folder)
         with _one_lapack_thread():
             statistics = self._gather(self.store)

@@ -1,15 +1,17 @@
 """Small helpers over lazy tensors."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.model import LazyTensor
 from blockscale.formats import Format
-from blockscale.kernels.codec import decode_rows
+from blockscale.kernels.codec import decode_rows, largest_magnitude
 from blockscale.planning.reading import finite_peak, read_values, slab_ranges
 
-# Past these, float32 cannot hold the sum of a matrix's squares, or a vector with scales folded into it.
-_LARGEST_IN_MATRIX, _LARGEST_IN_VECTOR = 1e12, 1e35
+_LARGEST_PLAUSIBLE = 65504  # float16's; trained weights are far below it
+_LARGEST_FOLDABLE = 1e35
 
 
 def read_floats(tensor: LazyTensor, start: int, stop: int) -> np.ndarray:
@@ -20,8 +22,18 @@ def check_weights(tensor: LazyTensor) -> None:
     """Before it is used: an overflow would show only later, in a tensor that is sound."""
     for _, start, stop in slab_ranges(tensor, by_matrix=False):
         peak = finite_peak(tensor, read_values(tensor, start, stop), start)
-        if peak > (_LARGEST_IN_MATRIX if tensor.rows > 1 else _LARGEST_IN_VECTOR):
+        if peak > (_LARGEST_PLAUSIBLE if tensor.rows > 1 else _LARGEST_FOLDABLE):
             raise too_large(tensor, peak)
+
+
+def implausible_vectors(tensors: Iterable[LazyTensor]) -> list[str]:
+    """Warnings. A vector is never rounded, so the harm that it does shows in the matrices after it."""
+    peaks = {own.name: largest_magnitude(read_values(own, 0, 1)) for own in tensors if own.rows == 1}
+    return [
+        f"{name} holds a weight of {peak:.3g}, which may ruin the matrices after it; check the source"
+        for name, peak in peaks.items()
+        if _LARGEST_PLAUSIBLE < peak <= _LARGEST_FOLDABLE
+    ]
 
 
 def too_large(tensor: LazyTensor, peak: float) -> BlockscaleError:
