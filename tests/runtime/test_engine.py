@@ -9,7 +9,7 @@ import torch
 import transformers
 from calibrating import Warnings
 from llama_logits import llama_logits
-from peers import missing, run_llama
+from peers import hub_model, run_llama
 from tiny_models import MODELS, TOKENS, MtpHead, edit_json, edit_weights, reference_logits, save_tiny_model
 
 import blockscale
@@ -18,7 +18,6 @@ from blockscale.backends.cpu.runner import Runner
 from blockscale.evaluation.layerwise import Streams, walk
 from blockscale.evaluation.squares import collect_squares
 from blockscale.files.gguf.reader import read_gguf
-from blockscale.files.hub import resolve_source
 from blockscale.files.model import Value, ValueType
 from blockscale.models.source import open_model
 from blockscale.progress import Observer
@@ -110,10 +109,7 @@ def test_single_tokens_logits_stay_their_own_on_any_thread(tmp_path):
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
 def test_real_models(name):
-    try:
-        folder = resolve_source(name)
-    except BlockscaleError as error:
-        missing(str(error))
+    folder = hub_model(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tokens = transformers.AutoTokenizer.from_pretrained(folder)(
         "Rain fell on the harbour, and by 9:45 the boats"

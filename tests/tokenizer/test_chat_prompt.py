@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import pytest
 import transformers
+from peers import hub_model
 from tiny_models import save_tiny_model
 from tiny_tokenizers import byte_level_tokenizer
 
 from blockscale import BlockscaleError
-from blockscale.files.hub import resolve_source
 from blockscale.files.model import Value, ValueType
 from blockscale.models.source import open_model
 from blockscale.tokenizer import template_worker
@@ -45,7 +45,7 @@ def tokenizer(model):
 
 @pytest.fixture(scope="module")
 def original(smollm):
-    return transformers.AutoTokenizer.from_pretrained(resolve_source(smollm))
+    return transformers.AutoTokenizer.from_pretrained(hub_model(smollm))
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ import pytest
 import sentencepiece
 import transformers
 from llama_logits import llama_token_ids
+from peers import hub_model
 from tiny_models import edit_json
 from tiny_tokenizers import TEXT, UNSEEN_TEXT, byte_level_tokenizer, sentencepiece_model
 from tokenizers import Tokenizer, processors
@@ -17,7 +18,6 @@ from transformers.models.qwen3_5 import tokenization_qwen3_5
 
 from blockscale import BlockscaleError
 from blockscale.files.gguf.writer import lay_out
-from blockscale.files.hub import resolve_source
 from blockscale.files.model import Value, ValueType
 from blockscale.tokenizer.byte_level import SPLITTING_RULES
 from blockscale.tokenizer.convert import convert_tokenizer
@@ -73,7 +73,7 @@ def test_the_probe_tells_the_rules_apart():
 
 
 def test_smollm2(llama_ids):
-    folder = resolve_source("HuggingFaceTB/SmolLM2-135M-Instruct")
+    folder = hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     text = f"<|im_start|>user\n{PROBE}<|im_end|>"
     assert (
         llama_ids(folder, text, 49152) == Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids

@@ -4,11 +4,11 @@ import json
 
 import pytest
 import transformers
+from peers import hub_model
 from tiny_tokenizers import TEXT, byte_level_tokenizer, sentencepiece_model, tekken
 from tokenizers import AddedToken, Tokenizer, normalizers, processors
 
 from blockscale import BlockscaleError
-from blockscale.files.hub import resolve_source
 from blockscale.files.model import Model
 from blockscale.runtime.defaults import model_defaults
 from blockscale.tokenizer import tokenizer as ours
@@ -78,7 +78,7 @@ def save_llama(folder, **settings):
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
 def test_real_checkpoints_need_no_word(name):
-    assert convert_tokenizer(resolve_source(name), {})[1:] == ([], [])
+    assert convert_tokenizer(hub_model(name), {})[1:] == ([], [])
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)

@@ -8,6 +8,7 @@ import pytest
 import sentencepiece
 import transformers
 from llama_logits import llama_token_ids
+from peers import hub_model
 from tiny_tokenizers import TEXT, UNSEEN_TEXT, byte_level_tokenizer, sentencepiece_model
 from tokenizer_cases import random_text
 from tokenizers import AddedToken, normalizers, pre_tokenizers
@@ -16,7 +17,6 @@ from tokenizers import Tokenizer as Original
 from blockscale import BlockscaleError
 from blockscale.evaluation.chunks import read_chunks
 from blockscale.files.gguf.writer import lay_out
-from blockscale.files.hub import resolve_source
 from blockscale.files.model import Model, Value, ValueType
 from blockscale.progress import Observer
 from blockscale.tokenizer.byte_level_codec import RULES
@@ -56,7 +56,7 @@ def byte_level(tmp_path):
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
 def test_real_vocabularies(name):
-    folder = resolve_source(name)
+    folder = hub_model(name)
     original = Original.from_file(str(folder / "tokenizer.json"))
     tokenizer = Tokenizer(converted(folder, original.get_vocab_size()))
     for text in PROBE, f"a<|endoftext|> {PROBE}", *random_texts(500):
