@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 
 import pytest
 from calibrating import Warnings, calibrate, names_in, tiny_gguf, write_text
@@ -52,6 +53,22 @@ def test_a_run_that_is_stopped_after_every_step_gets_there(name, options, text, 
     assert {("Calibrating", 3), ("Checking", 3)} <= set(starts)
     # Nothing is run twice, except the two sublayers of an MTP head.
     assert passes["p"] <= unbroken + (16 if name == "qwen35" else 0)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen35"])
+def test_the_model_goes_on_writing_its_text_where_it_stopped(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("blockscale.calibration.text.writing._LARGEST_BATCH", 3)
+    monkeypatch.setattr("blockscale.calibration.snapshot._WORK_PER_SAVE", 0)
+    run = partial(calibrate, tiny_gguf(name, tmp_path), text=None, calibration_tokens=128)
+    run(tmp_path / "whole.gguf", statistics=tmp_path / "whole.json")
+    starts = []
+    for steps in (50, 78, 70, 0):  # the second stop is at the end of the first batch
+        with suppress(KeyboardInterrupt):
+            observer = Impatient(steps, "Writing text")
+            run(tmp_path / "out.gguf", statistics=tmp_path / "out.json", observer=observer)
+        starts.append(observer.starts["Writing text"])
+    assert starts == [0, 3 * 50, 3 * 128, 3 * 128 + 2 * 70]
+    assert (tmp_path / "out.json").read_bytes() == (tmp_path / "whole.json").read_bytes()
 
 
 def test_a_damaged_snapshot_is_not_trusted(source, text, tmp_path):

@@ -49,18 +49,20 @@ class Gatherer:
     def gather(self, store: Store | None, threads: int, executor: Executor, observer: Observer) -> Statistics:
         """A dry run has no store."""
         found = self._resumed(store) if store else self.kept
+        writing, survey = (store.snapshot(stage) if store else Snapshot() for stage in ("text", "survey"))
         if found is None:
-            found = self._from_text(threads, observer)
+            found = self._from_text(threads, observer, writing)
         else:
             for warning in found.warnings:
                 observer.warned(warning)
         self._keep(found, store)
+        writing.discard()
         if self.needs_survey(found):
-            types, snapshot = self.options.types, store.snapshot("survey") if store else Snapshot()
-            costs = Survey(self.model, types, threads, executor, observer).measure(found.chunks, snapshot)
+            types = self.options.types
+            costs = Survey(self.model, types, threads, executor, observer).measure(found.chunks, survey)
             found = replace(found, costs=costs, surveyed=[fmt.name for fmt in types])
             self._keep(found, store)
-            snapshot.discard()
+            survey.discard()
         return found
 
     def _read_file(self) -> Statistics | None:
@@ -81,10 +83,10 @@ class Gatherer:
                 store.clear()
         return kept or own
 
-    def _from_text(self, threads: int, observer: Observer) -> Statistics:
+    def _from_text(self, threads: int, observer: Observer, snapshot: Snapshot) -> Statistics:
         model, options, network = self.model, self.options, network_for(self.model)
         length, holding = min(CHUNK_LENGTH, network.context_length, options.tokens), HoldingWarnings(observer)
-        fitting, held_out = calibration_chunks(model, options, length, threads, holding)
+        fitting, held_out = calibration_chunks(model, options, length, threads, holding, snapshot)
         chunks = with_sampler(model, fitting) if options.text else fitting
         for own in (chunks, held_out):
             network.checked_tokens(own)

@@ -91,6 +91,18 @@ class Session:
         self.lengths = [length + 1 for length in self.lengths]
         return hidden
 
+    @property
+    def memory(self) -> list[np.ndarray]:
+        """All that it remembers, in the same order in every process."""
+        caches = dict.fromkeys(cache for trace in self.engine.traces for cache in trace.sublayer.caches)
+        return [array for cache in caches for array in self._caches.arrays[cache]]
+
+    def restore(self, memory: Sequence[np.ndarray], length: int) -> None:
+        """From a like session, whose sequences all had this length."""
+        for own, saved in zip(self.memory, memory, strict=True):
+            own[...] = saved
+        self.lengths = [length] * len(self.lengths)
+
     def reset(self, sequence: int = 0) -> None:
         self.lengths[sequence] = 0
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from blockscale.calibration.options import Options
+from blockscale.calibration.snapshot import Snapshot
 from blockscale.calibration.text.conversations import ConversationEncoder
 from blockscale.calibration.text.documents import Passage, read_passages
 from blockscale.calibration.text.records import Conversation
@@ -23,12 +24,19 @@ _SHORTEST_CHUNK = 32  # that a short text is cut into
 
 
 def calibration_chunks(
-    model: Model, options: Options, length: int, threads: int, observer: Observer
+    model: Model,
+    options: Options,
+    length: int,
+    threads: int,
+    observer: Observer,
+    snapshot: Snapshot | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """[chunks, at most `length`] token ids to fit on, and other chunks to judge on."""
     count = -(-options.tokens // length)
     if options.text is None:
-        chunks = write_chunks(model, count + _HELD_OUT_CHUNKS, length, options.seed, threads, observer)
+        chunks = write_chunks(
+            model, count + _HELD_OUT_CHUNKS, length, options.seed, threads, observer, snapshot or Snapshot()
+        )
     else:
         chunks = _read_chunks(model, options.text, count + _HELD_OUT_CHUNKS, length, observer)
     held = min(_HELD_OUT_CHUNKS, max(len(chunks) - count, len(chunks) // _HELD_OUT_SHARE))

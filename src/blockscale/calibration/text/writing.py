@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from blockscale.calibration.plain import PlainlyRounded
+from blockscale.calibration.snapshot import Snapshot
 from blockscale.calibration.text.conversations import ConversationEncoder
 from blockscale.calibration.text.prompts import openings
 from blockscale.calibration.text.records import Conversation
@@ -31,26 +32,41 @@ _LOOP_TOKENS, _LOOP_REPEATS = 8, 3
 
 
 def write_chunks(
-    model: Model, count: int, length: int, seed: int, threads: int, observer: Observer
+    model: Model, count: int, length: int, seed: int, threads: int, observer: Observer, snapshot: Snapshot
 ) -> np.ndarray:
-    """[count, length] of token ids."""
-    tokenizer = Tokenizer(model)
+    """[count, length] of token ids. A step is one position of one batch."""
+    tokenizer, (steps, saved, states) = Tokenizer(model), snapshot.load()
     batches = np.array_split(np.arange(count), -(-count // _LARGEST_BATCH))
-    observer.started("Writing text", 0, count * length)
+    written = np.clip(steps - length * np.arange(len(batches)), 0, length).tolist()
+    done = sum(own * len(rows) for own, rows in zip(written, batches, strict=True))
+    observer.started("Writing text", done, count * length)
     engine = Engine(_plain_copy(model), threads)
     for_prompts, *randoms = np.random.default_rng(seed).spawn(count + 1)
+    for random, state in zip(randoms, states or (), strict=False):
+        random.bit_generator.state = state
     prompts = _prompts(model, tokenizer, for_prompts)
-    chunks = np.empty((count, length), np.int64)
-    for rows in batches:
+    chunks = saved["chunks"][0] if steps else np.zeros((count, length), np.int64)
+    for number, (rows, held) in enumerate(zip(batches, written, strict=True)):
         writers = [_Writer(tokenizer, prompts, randoms[row]) for row in rows]
-        chunks[rows, 0] = [writer.forced.popleft() for writer in writers]
-        steps = decode(
-            engine.session(length, len(rows)), chunks[rows, :1].tolist(), [own.next for own in writers]
-        )
-        for position, chosen in enumerate(steps, start=1):
-            chunks[rows, position] = list(chosen.values())
+        session = engine.session(length, len(rows))
+        if not held:
+            chunks[rows, 0], held = [writer.forced[0] for writer in writers], 1
             observer.advanced(len(rows))
-        observer.advanced(len(rows))
+        elif held < length:
+            session.restore(saved.pop("caches"), held - 1)
+        for tokens in chunks[rows, :held].T.tolist():  # in the order in which they drew their prompts
+            for writer, token in zip(writers, tokens, strict=True):
+                writer.follow(token)
+        if held == length:
+            continue
+        columns = decode(session, chunks[rows, held - 1 : held].tolist(), [own.next for own in writers])
+        for position, chosen in enumerate(columns, start=held):
+            chunks[rows, position] = list(chosen.values())
+            arrays = {"chunks": [chunks], "caches": session.memory}
+            snapshot.offer(
+                number * length + position + 1, arrays, [own.bit_generator.state for own in randoms]
+            )
+            observer.advanced(len(rows))
     return chunks
 
 
@@ -70,7 +86,12 @@ class _Writer:
             return self.forced.popleft()
         if not np.isfinite(logits.max()):  # the fitting pass reports an overflow, and leaves its tokens out
             logits = np.zeros_like(logits)
-        token = _SAMPLING.choose(logits, self._random)
+        return self.follow(_SAMPLING.choose(logits, self._random))
+
+    def follow(self, token: int) -> int:
+        """Take note of the next token, be it just chosen or an interrupted run's."""
+        if self.forced:
+            return self.forced.popleft()
         self._latest.append(token)
         self._seen[phrase := tuple(self._latest)] += 1
         if token in self._tokenizer.stop_tokens:
