@@ -1,4 +1,4 @@
-"""Sizes, counts and lists in words."""
+"""Sizes, counts, lists and names, for people to read."""
 
 
 def format_size(nbytes: float) -> str:
@@ -25,3 +25,14 @@ def some_of(names: list[str], limit: int = 3) -> str:
     """The first few names, for a message."""
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more
+
+
+def printable(text: object) -> str:
+    """One line, with control characters, direction overrides and stray bytes as visible escapes."""
+    return "".join(char if char.isprintable() else _escape(char) for char in str(text))
+
+
+def _escape(char: str) -> str:
+    if "\udc80" <= char <= "\udcff":  # how Python carries a byte that is not UTF-8
+        return f"\\x{ord(char) - 0xDC00:02x}"
+    return char.encode("unicode_escape").decode()

@@ -11,8 +11,7 @@ from peers import GOLDEN
 
 import blockscale
 from blockscale.cli import COMMANDS, main
-from blockscale.cli.text import printable
-from blockscale.words import format_size
+from blockscale.words import format_size, printable
 
 
 def python(code, *args, **options):

@@ -12,9 +12,10 @@ from typing import NoReturn
 import click
 
 from blockscale.cli.commands import COMPLETION_VARIABLE
-from blockscale.cli.text import printable, say
+from blockscale.cli.text import say
 from blockscale.errors import BlockscaleError
 from blockscale.version import __version__
+from blockscale.words import printable
 
 # Each is the `command` of the module with its name. The summaries are here so that --help imports none.
 COMMANDS = {

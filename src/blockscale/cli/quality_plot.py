@@ -10,8 +10,7 @@ from matplotlib import font_manager, rc_context, rcParams
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from blockscale.cli.text import printable
-from blockscale.words import axis_unit
+from blockscale.words import axis_unit, printable
 
 _MARKERS = "osD^vP<X>"
 _REGULAR = 400  # a font's weight

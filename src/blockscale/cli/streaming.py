@@ -6,12 +6,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from blockscale.cli.progress import shown_progress
-from blockscale.cli.text import printable, say, warn
+from blockscale.cli.text import say, warn
 from blockscale.files.model import Model
 from blockscale.runtime.engine import Engine
 from blockscale.runtime.generation import Generation
 from blockscale.runtime.language_model import LanguageModel
 from blockscale.runtime.sampling import Sampling
+from blockscale.words import printable
 
 # Control characters but for tab and line feed, and the marks that reorder text.
 _UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")

@@ -8,17 +8,7 @@ from typing import Any
 import click
 
 from blockscale.errors import BlockscaleError
-
-
-def printable(text: object) -> str:
-    """One line, with control characters, direction overrides and stray bytes as visible escapes."""
-    return "".join(char if char.isprintable() else _escape(char) for char in str(text))
-
-
-def _escape(char: str) -> str:
-    if "\udc80" <= char <= "\udcff":  # how Python carries a byte that is not UTF-8
-        return f"\\x{ord(char) - 0xDC00:02x}"
-    return char.encode("unicode_escape").decode()
+from blockscale.words import printable
 
 
 def say(line: object = "", *, err: bool = False) -> None:

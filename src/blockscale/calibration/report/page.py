@@ -11,7 +11,7 @@ from blockscale.calibration.report.charts import Series, chart
 from blockscale.models.blocks import block_of
 from blockscale.planning.result import Calibration, Result, TensorResult
 from blockscale.version import __version__
-from blockscale.words import axis_unit
+from blockscale.words import axis_unit, printable
 
 _STYLE = """
 :root { color-scheme: light dark }
@@ -55,8 +55,7 @@ def render_report(result: Result, calibration: Calibration, command: str) -> byt
 
 
 def _shown(text: str) -> str:
-    """As HTML, with controls, direction overrides and stray bytes as visible escapes."""
-    return html.escape("".join(char if char.isprintable() else ascii(char)[1:-1] for char in text))
+    return html.escape(printable(text))
 
 
 def _quality(result: Result, calibration: Calibration) -> str:

@@ -53,7 +53,7 @@ def _presets_starting(_context: click.Context, _parameter: click.Parameter, star
     type=click.Choice(["gguf", "safetensors"]),
     default="gguf",
     show_default=True,
-    help="safetensors: a new folder for transformers and vLLM, with -t MXFP4, MXFP8 or NVFP4.",
+    help="safetensors: a new folder for transformers and vLLM, with -t MXFP4, MXFP8, NVFP4 or NVFP4_VLLM.",
 )
 @click.option("--pure", is_flag=True, help="Use the preset's base type for every matrix.")
 @click.option("--imatrix", metavar="FILE", help="Weight the errors by an importance matrix (GGUF or .dat).")
