@@ -9,7 +9,7 @@ import transformers
 from tiny_tokenizers import TEXT, UNSEEN_TEXT, byte_level_tokenizer, sentencepiece_model, tekken
 from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers, processors
 
-from blockscale.tokenizer.byte_level import SPLITTING_RULES
+from blockscale.tokenizer.checkpoint.byte_level import SPLITTING_RULES
 
 ADDED = [
     "<|mood|>",

@@ -37,7 +37,7 @@ from blockscale.errors import BlockscaleError
 from blockscale.executor import Threads
 from blockscale.files.gguf.reader import read_gguf
 from blockscale.jobs.quantize import quantize_model
-from blockscale.models.pruning import prune
+from blockscale.models.gguf.pruning import prune
 from blockscale.models.source import open_model
 from blockscale.planning.gguf.planner import copying_job
 from blockscale.planning.job import Destination

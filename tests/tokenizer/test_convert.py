@@ -19,7 +19,7 @@ from transformers.models.qwen3_5 import tokenization_qwen3_5
 from blockscale import BlockscaleError
 from blockscale.files.gguf.writer import lay_out
 from blockscale.files.model import Value, ValueType
-from blockscale.tokenizer.byte_level import SPLITTING_RULES
+from blockscale.tokenizer.checkpoint.byte_level import SPLITTING_RULES
 from blockscale.tokenizer.convert import convert_tokenizer
 
 PROBE = TEXT + UNSEEN_TEXT

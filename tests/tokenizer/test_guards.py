@@ -12,8 +12,8 @@ from blockscale import BlockscaleError
 from blockscale.files.model import Model
 from blockscale.runtime.defaults import model_defaults
 from blockscale.tokenizer import tokenizer as ours
-from blockscale.tokenizer.byte_level import SPLITTING_RULES
 from blockscale.tokenizer.chat_prompt import ChatTemplate
+from blockscale.tokenizer.checkpoint.byte_level import SPLITTING_RULES
 from blockscale.tokenizer.convert import convert_tokenizer
 
 SENTENCEPIECE_KEYS = {

@@ -23,7 +23,6 @@ import blockscale
 from blockscale.writing.ray.connection import connected
 
 BLOCKSCALE = Path(sys.executable).with_name("blockscale")
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOOPBACK_HOSTS = {"0100007F", "0000000000000000FFFF00000100007F", "00000000000000000000000001000000"}
 LOSES_THE_MOUNT = """
 import errno, itertools, os
@@ -93,10 +92,10 @@ def driver():
 
 
 @pytest.fixture(scope="module")
-def real(tmp_path_factory):
+def real(tmp_path_factory, smollm):
     """A source that takes long enough to be interrupted, and what threads make of it."""
     folder = tmp_path_factory.mktemp("real")
-    source = blockscale.quantize_model(MODEL, folder / "source.gguf", "BF16").files[0]
+    source = blockscale.quantize_model(smollm, folder / "source.gguf", "BF16").files[0]
     return source, blockscale.quantize_model(source, folder / "expected.gguf").files[0]
 
 

@@ -8,8 +8,8 @@ from blockscale.executor import Threads
 from blockscale.files.gguf.reader import read_gguf
 from blockscale.files.model import Value
 from blockscale.files.staging.destination import check_destination
-from blockscale.models.merged import UNKNOWN_TO_FORKS, unmerged
-from blockscale.models.pruning import prune, renumbered
+from blockscale.models.gguf.merged import UNKNOWN_TO_FORKS, unmerged
+from blockscale.models.gguf.pruning import prune, renumbered
 from blockscale.planning.gguf.importance import Importance, load_importance
 from blockscale.planning.gguf.planner import GgufPlanner
 from blockscale.planning.gguf.routing import Traits

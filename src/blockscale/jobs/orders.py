@@ -11,7 +11,7 @@ from blockscale.files.gguf.dialects import dialect_named
 from blockscale.files.staging.destination import check_destination, check_folder
 from blockscale.formats import BlockFormat
 from blockscale.jobs.naming import calibrated_name, names_a_file, output_file, output_folder, quantized_label
-from blockscale.models.pruning import MTP_MODES
+from blockscale.models.gguf.pruning import MTP_MODES
 from blockscale.models.source import open_model
 from blockscale.planning.gguf.importance import for_blocks_of, load_importance
 from blockscale.planning.gguf.planner import GgufPlanner

@@ -6,10 +6,10 @@ from blockscale.errors import BlockscaleError
 from blockscale.files.model import Model
 from blockscale.models.architecture import UnknownArchitectureError, network_for
 from blockscale.models.blocks import block_of, scale_name
+from blockscale.models.gguf.other_writers import TOWER_PREFIXES
+from blockscale.models.gguf.unread_keys import account_for_keys
 from blockscale.models.network import Network
-from blockscale.models.other_writers import TOWER_PREFIXES
 from blockscale.models.structure import Structure
-from blockscale.models.unread_keys import account_for_keys
 from blockscale.words import some_of
 
 _FOR_ROUNDING_ACTIVATIONS = (".input_scale", ".k_scale", ".v_scale")

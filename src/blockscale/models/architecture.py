@@ -10,10 +10,10 @@ from blockscale.files.model import Model
 from blockscale.models import architectures
 from blockscale.models.convert.base import Architecture
 from blockscale.models.convert.config import Config
+from blockscale.models.gguf.unread_keys import refuse_other_functions
 from blockscale.models.network import Network
 from blockscale.models.parameters import Parameters
 from blockscale.models.settings import Settings
-from blockscale.models.unread_keys import refuse_other_functions
 
 
 class UnknownArchitectureError(Refusal):

@@ -6,9 +6,9 @@ from pathlib import Path
 from blockscale.files.gguf.reader import read_gguf
 from blockscale.files.hub import resolve_source
 from blockscale.files.model import Model, Value, ValueType
-from blockscale.models.merged import unmerged
-from blockscale.models.other_writers import translated
-from blockscale.models.pruning import select_mtp
+from blockscale.models.gguf.merged import unmerged
+from blockscale.models.gguf.other_writers import translated
+from blockscale.models.gguf.pruning import select_mtp
 
 
 def open_model(

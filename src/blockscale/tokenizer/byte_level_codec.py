@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from tokenizers import Regex, pre_tokenizers
 
 from blockscale.files.gguf.cursor import encode_text
-from blockscale.tokenizer.byte_level import SPELLING, SPLITTING_RULES
+from blockscale.tokenizer.checkpoint.byte_level import SPELLING, SPLITTING_RULES
 from blockscale.tokenizer.merging import Codec, merged
 
 # llama.cpp's other names for each set of splitting rules.

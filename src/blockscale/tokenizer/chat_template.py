@@ -5,7 +5,7 @@ from pathlib import Path
 
 from blockscale.files.checkpoint_text import read_optional_json, read_text
 from blockscale.files.model import Metadata, Value, ValueType
-from blockscale.tokenizer.tokenizer_json import Json, malformed
+from blockscale.tokenizer.checkpoint.tokenizer_json import Json, malformed
 
 KEY = "tokenizer.chat_template"
 

@@ -8,15 +8,15 @@ from blockscale.files.checkpoint_text import read_optional_json
 from blockscale.files.model import Metadata, Value, ValueType
 from blockscale.tokenizer.byte_level_codec import RULES
 from blockscale.tokenizer.chat_template import chat_template_metadata, ignored_template_notes
-from blockscale.tokenizer.folder import read_settings, read_source
-from blockscale.tokenizer.ignored_files import ignored_file_notes
-from blockscale.tokenizer.keys import key_warnings, suspected_settings, unobeyed_settings
+from blockscale.tokenizer.checkpoint.folder import read_settings, read_source
+from blockscale.tokenizer.checkpoint.ignored_files import ignored_file_notes
+from blockscale.tokenizer.checkpoint.keys import key_warnings, suspected_settings, unobeyed_settings
+from blockscale.tokenizer.checkpoint.source import Source
+from blockscale.tokenizer.checkpoint.special import special_entries
+from blockscale.tokenizer.checkpoint.tokenizer_json import Json
 from blockscale.tokenizer.probe import Probe, Unreadable
-from blockscale.tokenizer.source import Source
-from blockscale.tokenizer.special import special_entries
 from blockscale.tokenizer.template_tokens import template_tokens_metadata
 from blockscale.tokenizer.token_list import stage_entries, token_entries
-from blockscale.tokenizer.tokenizer_json import Json
 from blockscale.tokenizer.vocabulary import PREFIX, STOP_TEXTS_KEY
 
 _SCHEME = PREFIX + "metaspace.prepend_scheme"

@@ -12,12 +12,12 @@ from dataclasses import asdict, dataclass, replace
 import tokenizers
 
 from blockscale.files.model import Metadata, Model, Value
-from blockscale.tokenizer.byte_level import spelled
 from blockscale.tokenizer.byte_level_codec import token_bytes
-from blockscale.tokenizer.sentencepiece import BYTE_TOKEN
-from blockscale.tokenizer.source import Added, Source
+from blockscale.tokenizer.checkpoint.byte_level import spelled
+from blockscale.tokenizer.checkpoint.sentencepiece import BYTE_TOKEN
+from blockscale.tokenizer.checkpoint.source import Added, Source
+from blockscale.tokenizer.checkpoint.tokenizer_json import Json, Pairs, merges_by_rank
 from blockscale.tokenizer.tokenizer import Tokenizer, pattern_for
-from blockscale.tokenizer.tokenizer_json import Json, Pairs, merges_by_rank
 from blockscale.tokenizer.vocabulary import PREFIX, SPACE_MARK
 
 _TEXTS = (

@@ -8,7 +8,7 @@ import re
 
 from blockscale.files.model import Metadata, Value, ValueType
 from blockscale.tokenizer.chat_template import KEY
-from blockscale.tokenizer.tokenizer_json import Json
+from blockscale.tokenizer.checkpoint.tokenizer_json import Json
 
 LISTED = "tokenizer.blockscale.template_tokens"  # items such as "pad_token=<pad>"
 

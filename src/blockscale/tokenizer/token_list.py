@@ -6,11 +6,11 @@ from collections.abc import Collection
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.model import Metadata, Value, ValueType
-from blockscale.tokenizer.byte_level import recognised_rules, unknown_rules
 from blockscale.tokenizer.byte_level_codec import LLAMA3_FAMILY
+from blockscale.tokenizer.checkpoint.byte_level import recognised_rules, unknown_rules
+from blockscale.tokenizer.checkpoint.sentencepiece import BYTE_TOKEN, DOUBLING_SPACE, PREPENDING_SPACE
+from blockscale.tokenizer.checkpoint.source import Source
 from blockscale.tokenizer.merging import merged
-from blockscale.tokenizer.sentencepiece import BYTE_TOKEN, DOUBLING_SPACE, PREPENDING_SPACE
-from blockscale.tokenizer.source import Source
 from blockscale.tokenizer.vocabulary import SPACE_MARK, TokenType
 from blockscale.words import some_of
 

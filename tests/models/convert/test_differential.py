@@ -45,7 +45,8 @@ def outcome(seed, folder):
     if expected is None or not np.isfinite(expected).all():
         return "unloadable"
 
-    if "but running the model needs" in said:  # a limit of the runtime, under the GGUF's name for it
+    # The runtime's limits go by the GGUF's names.
+    if "but running the model needs" in said or ("attention.causal" in said and "is_causal" in case.causes):
         return "named"
     if any(not re.search(r"\.bias$|vis(ual|ion)|projector", name) for name in made_up):
         if found is None and ("is missing" in said or any(cause in said for cause in case.causes)):

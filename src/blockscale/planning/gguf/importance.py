@@ -11,7 +11,7 @@ from blockscale.files.imatrix import Imatrix, read_imatrix
 from blockscale.files.model import Metadata, Model
 from blockscale.formats import BlockFormat
 from blockscale.models.blocks import block_of
-from blockscale.models.merged import part_names
+from blockscale.models.gguf.merged import part_names
 from blockscale.planning.gguf.metadata import short_text, u32
 from blockscale.planning.plan import PlannedTensor
 from blockscale.planning.roles import TABLES, Role, role_of

@@ -9,8 +9,8 @@ from typing import Any
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.checkpoint_text import read_bytes
-from blockscale.tokenizer.source import Added, Source
-from blockscale.tokenizer.tokenizer_json import Json
+from blockscale.tokenizer.checkpoint.source import Added, Source
+from blockscale.tokenizer.checkpoint.tokenizer_json import Json
 from blockscale.tokenizer.vocabulary import SPACE_MARK, TokenType
 
 # Field numbers in sentencepiece_model.proto: of the model, a piece, the trainer and the normalizer.

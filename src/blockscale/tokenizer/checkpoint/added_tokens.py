@@ -4,10 +4,10 @@ from dataclasses import fields, replace
 from pathlib import Path
 
 from blockscale.files.checkpoint_text import read_optional_json
-from blockscale.tokenizer.classes import GENERIC, TokenizerClass
-from blockscale.tokenizer.source import Added, Source
-from blockscale.tokenizer.special import named_text
-from blockscale.tokenizer.tokenizer_json import Json, is_token_id, malformed, token_ids
+from blockscale.tokenizer.checkpoint.classes import GENERIC, TokenizerClass
+from blockscale.tokenizer.checkpoint.source import Added, Source
+from blockscale.tokenizer.checkpoint.special import named_text
+from blockscale.tokenizer.checkpoint.tokenizer_json import Json, is_token_id, malformed, token_ids
 from blockscale.words import some_of
 
 DECODER = "added_tokens_decoder"

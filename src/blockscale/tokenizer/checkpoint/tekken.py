@@ -4,9 +4,9 @@ import base64
 from pathlib import Path
 
 from blockscale.files.checkpoint_text import read_json
-from blockscale.tokenizer.byte_level import spelled, splitters_for
-from blockscale.tokenizer.source import Added, Source
-from blockscale.tokenizer.tokenizer_json import Json, malformed, merges_by_rank
+from blockscale.tokenizer.checkpoint.byte_level import spelled, splitters_for
+from blockscale.tokenizer.checkpoint.source import Added, Source
+from blockscale.tokenizer.checkpoint.tokenizer_json import Json, malformed, merges_by_rank
 
 # Early files do not list their special tokens, and leave them to Mistral's library.
 _UNLISTED = (

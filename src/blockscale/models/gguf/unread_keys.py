@@ -8,8 +8,8 @@ import re
 from collections.abc import Sequence
 
 from blockscale.errors import BlockscaleError
+from blockscale.models.gguf.other_writers import period_of
 from blockscale.models.network import Network
-from blockscale.models.other_writers import period_of
 from blockscale.models.settings import Settings
 
 _HARMLESS = re.compile(

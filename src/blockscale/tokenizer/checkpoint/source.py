@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from blockscale.tokenizer.tokenizer_json import Json, Pairs
+from blockscale.tokenizer.checkpoint.tokenizer_json import Json, Pairs
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.checkpoint_text import read_json
-from blockscale.tokenizer.added_tokens import DECODER
-from blockscale.tokenizer.byte_level import merge_lines
-from blockscale.tokenizer.sentencepiece import piece_texts
-from blockscale.tokenizer.source import Source
-from blockscale.tokenizer.special import named_text
-from blockscale.tokenizer.tekken import tekken_tokens
-from blockscale.tokenizer.tokenizer_json import Json
+from blockscale.tokenizer.checkpoint.added_tokens import DECODER
+from blockscale.tokenizer.checkpoint.byte_level import merge_lines
+from blockscale.tokenizer.checkpoint.sentencepiece import piece_texts
+from blockscale.tokenizer.checkpoint.source import Source
+from blockscale.tokenizer.checkpoint.special import named_text
+from blockscale.tokenizer.checkpoint.tekken import tekken_tokens
+from blockscale.tokenizer.checkpoint.tokenizer_json import Json
 
 
 def ignored_file_notes(source: Source, settings: Json) -> list[str]:

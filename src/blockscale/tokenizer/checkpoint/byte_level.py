@@ -4,8 +4,8 @@ from pathlib import Path
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.checkpoint_text import read_json, read_text
-from blockscale.tokenizer.source import Source
-from blockscale.tokenizer.tokenizer_json import Json, merge_pairs, token_ids
+from blockscale.tokenizer.checkpoint.source import Source
+from blockscale.tokenizer.checkpoint.tokenizer_json import Json, merge_pairs, token_ids
 
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"

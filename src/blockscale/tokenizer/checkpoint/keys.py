@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from blockscale.errors import BlockscaleError
-from blockscale.tokenizer.added_tokens import DECODER, FLAGS
-from blockscale.tokenizer.sentencepiece import DOUBLING_SPACE, MARKING_SPACES, PREPENDING_SPACE
-from blockscale.tokenizer.source import Source
-from blockscale.tokenizer.tokenizer_json import Json, stages
+from blockscale.tokenizer.checkpoint.added_tokens import DECODER, FLAGS
+from blockscale.tokenizer.checkpoint.sentencepiece import DOUBLING_SPACE, MARKING_SPACES, PREPENDING_SPACE
+from blockscale.tokenizer.checkpoint.source import Source
+from blockscale.tokenizer.checkpoint.tokenizer_json import Json, stages
 from blockscale.tokenizer.vocabulary import SPACE_MARK
 from blockscale.words import some_of
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from blockscale.tokenizer.byte_level import SPLITTING_RULES, recognised_rules, splitters_for
-from blockscale.tokenizer.sentencepiece import BYTE_TOKEN, MARKING_SPACES, metaspace
-from blockscale.tokenizer.source import Source
-from blockscale.tokenizer.tokenizer_json import Json
+from blockscale.tokenizer.checkpoint.byte_level import SPLITTING_RULES, recognised_rules, splitters_for
+from blockscale.tokenizer.checkpoint.sentencepiece import BYTE_TOKEN, MARKING_SPACES, metaspace
+from blockscale.tokenizer.checkpoint.source import Source
+from blockscale.tokenizer.checkpoint.tokenizer_json import Json
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,13 @@ from pathlib import Path
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.checkpoint_text import read_optional_json
-from blockscale.tokenizer import classes
-from blockscale.tokenizer.added_tokens import DECODER, ROLE_KEYS, add_tokens, listed_tokens
-from blockscale.tokenizer.byte_level import from_vocab_and_merges
-from blockscale.tokenizer.sentencepiece import from_model_file
-from blockscale.tokenizer.source import Source
-from blockscale.tokenizer.tekken import from_tekken
-from blockscale.tokenizer.tokenizer_json import Json, merge_pairs, stages, token_ids
+from blockscale.tokenizer.checkpoint import classes
+from blockscale.tokenizer.checkpoint.added_tokens import DECODER, ROLE_KEYS, add_tokens, listed_tokens
+from blockscale.tokenizer.checkpoint.byte_level import from_vocab_and_merges
+from blockscale.tokenizer.checkpoint.sentencepiece import from_model_file
+from blockscale.tokenizer.checkpoint.source import Source
+from blockscale.tokenizer.checkpoint.tekken import from_tekken
+from blockscale.tokenizer.checkpoint.tokenizer_json import Json, merge_pairs, stages, token_ids
 
 
 def read_settings(folder: Path) -> Json:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from blockscale.files.model import Metadata, Value, ValueType
-from blockscale.tokenizer.source import Source
-from blockscale.tokenizer.tokenizer_json import Json, is_token_id, malformed, stages
+from blockscale.tokenizer.checkpoint.source import Source
+from blockscale.tokenizer.checkpoint.tokenizer_json import Json, is_token_id, malformed, stages
 from blockscale.words import some_of
 
 # transformers' names, and GGUF's (with its spelling).

@@ -1,0 +1,1 @@
+"""A GGUF's keys and tensors: translated, split, pruned and checked."""
