@@ -22,3 +22,9 @@ def smollm():
     """The hub id of a small real model, which is then in the cache."""
     hub_model(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
     return name
+
+
+@pytest.fixture
+def many_cpus(monkeypatch):
+    """So that a count of threads is not lowered to this machine's."""
+    monkeypatch.setattr("blockscale.simd.threads._usable_cpus", lambda: 8)

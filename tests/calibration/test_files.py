@@ -104,7 +104,7 @@ def test_a_real_model_gains(smollm, tmp_path):
     assert found.kld.mean < 0.45 * found.plain_kld.mean  # it is 0.37 of it
 
 
-def test_wide_rows_give_the_same_bytes_on_one_thread_and_two(text, tmp_path):
+def test_wide_rows_give_the_same_bytes_on_one_thread_and_two(text, tmp_path, many_cpus):
     def widen(keys, tensors):
         keys["feed_forward_length"] = width = 4128
         tensors |= {
@@ -121,7 +121,7 @@ def test_wide_rows_give_the_same_bytes_on_one_thread_and_two(text, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "options"), [("llama", {"target_bpw": 5}), ("qwen35moe", {})])
-def test_the_bytes_depend_on_the_seed_and_not_on_the_threads(name, options, tmp_path):
+def test_the_bytes_depend_on_the_seed_and_not_on_the_threads(name, options, tmp_path, many_cpus):
     source = tiny_gguf(name, tmp_path)
     one, three, other = (
         calibrate(source, tmp_path / "out.gguf", None, calibration_tokens=512, force=True, **options, **own)

@@ -173,3 +173,11 @@ def test_any_forgery_is_refused_or_gives_a_plan(reuse, made, tmp_path):
             refused += 1
             assert "forged.json" in str(error)
     assert refused > 20
+
+
+def test_other_settings_are_refused(reuse, source, tmp_path):
+    changed = with_metadata(
+        source, tmp_path / "other.gguf", "llama.rope.freq_base", lambda v: Value(v.type, 9.0)
+    )
+    with pytest.raises(BlockscaleError, match="the architecture's settings"):
+        reuse(changed)

@@ -142,7 +142,7 @@ def test_torch_tensors_equal_torchao(fp8, shape):
 
 @pytest.mark.parametrize("threads", ["1", "3"])
 @pytest.mark.parametrize("offset", [0, 16])
-def test_large_outputs_aligned_or_not(threads, offset, isa, monkeypatch):
+def test_large_outputs_aligned_or_not(threads, offset, isa, monkeypatch, many_cpus):
     monkeypatch.setenv("BLOCKSCALE_THREADS", threads)
     rows, cols = 2112, 2080
     x, quantizer = np.tile(noise(352, cols), (6, 1)), mx.MXFP8Quantizer(E4M3)

@@ -44,7 +44,7 @@ def test_torch_in_torch_out():
         blockscale.encode(torch.empty(32, device="meta"), "q8_0")
 
 
-def test_bytes_do_not_depend_on_threads(monkeypatch):
+def test_bytes_do_not_depend_on_threads(monkeypatch, many_cpus):
     x = np.tile(X, (300, 1))
     expected = np.tile(BLOCKS["q4_0_rocmfp4.x"], 300)
     for threads in ("1", "3"):

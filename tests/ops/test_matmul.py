@@ -115,10 +115,9 @@ def test_torch_mixed_types_and_out():
         blockscale.matmul(a, b, bias=a)
 
 
-def test_threads_change_nothing(monkeypatch):
+def test_threads_change_nothing(monkeypatch, many_cpus):
     a, b = matrices(200, 300, 600)
     results = set()
-    monkeypatch.setattr("blockscale.simd.threads._usable_cpus", lambda: 5)
     for threads in "135":
         monkeypatch.setenv("BLOCKSCALE_THREADS", threads)
         with ThreadPoolExecutor(4) as callers:

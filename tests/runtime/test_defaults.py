@@ -93,3 +93,17 @@ def test_a_misspelt_keyword_gets_a_list_of_the_right_ones(saved):
         model.chat([{"role": "user", "content": "x"}], tool=[])
     with pytest.raises(BlockscaleError, match="ignore_end"):
         model.generate_batch(["x"], max_tokens=1, stop="x")
+
+
+def test_chat_stops_at_an_end_token_that_the_list_lacks(saved):
+    model, chat = read_gguf(saved[1]), [{"role": "user", "content": PROMPT}]
+    prompt = LanguageModel(Engine(model)).tokenize(f"user:{PROMPT}<|endoftext|>assistant:", special=True)
+    first = int(LanguageModel(Engine(model)).logits(prompt)[-1].argmax())
+    model.metadata["tokenizer.ggml.eos_token_id"] = Value(ValueType.UINT32, first)
+    changed = LanguageModel(Engine(model))
+    written, reply = (
+        changed.generate(prompt, max_tokens=1, top_k=1),
+        changed.chat(chat, max_tokens=1, top_k=1),
+    )
+    list(written), list(reply)
+    assert (written.stop_reason, reply.stop_reason) == ("max_tokens", "end")

@@ -15,10 +15,16 @@ from blockscale.tokenizer.convert import convert_tokenizer
 from blockscale.tokenizer.tokenizer import Detokenizer, Tokenizer
 
 CASES = int(os.environ.get("BLOCKSCALE_TEST_CASES", 80))
+BATCH = 40
 
 
-@pytest.mark.parametrize("seed", range(CASES))
-def test_a_drawn_folder(seed, tmp_path):
+@pytest.mark.parametrize("first", range(0, CASES, BATCH))
+def test_drawn_folders(first, tmp_path_factory):
+    compared = [is_compared(seed, tmp_path_factory.mktemp("case")) for seed in range(first, first + BATCH)]
+    assert sum(compared) > BATCH / 4  # over half are; a message must not excuse them all
+
+
+def is_compared(seed, tmp_path):
     rng = random.Random(seed)
     case = Case(rng, tmp_path)
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
@@ -36,7 +42,7 @@ def test_a_drawn_folder(seed, tmp_path):
         text = random_text(rng, case.tokens)
         ids = ours.prefix + ours.encode(text, special=True) + ours.suffix
         spell = theirs.convert_ids_to_tokens
-        assert ids == theirs(text).input_ids, (text, spell(ids), spell(theirs(text).input_ids), said)
+        assert ids == theirs(text).input_ids, (seed, text, spell(ids), spell(theirs(text).input_ids), said)
     for token_id, token in theirs.added_tokens_decoder.items():
         has_role = token.content in theirs.all_special_tokens
         if (
@@ -47,3 +53,4 @@ def test_a_drawn_folder(seed, tmp_path):
         ):
             text = Detokenizer(ours, starts_text=False).push(token_id)
             assert text == theirs.decode([token_id], skip_special_tokens=True), token
+    return not is_explained

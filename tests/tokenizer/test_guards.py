@@ -238,3 +238,21 @@ def test_tekken_alone(tmp_path):
     del content["special_tokens"]
     write(tmp_path, tekken=content)
     assert convert(tmp_path)[0].encode("[SYSTEM_PROMPT]<SPECIAL_20>", special=True) == [17, 20]
+
+
+def test_a_reply_also_ends_where_the_template_closes_a_turn(tmp_path):
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_special_tokens(["<|im_end|>", "<|end|>", "<|eot_id|>"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    write(tmp_path, generation_config={"eos_token_id": [300.0, -1]})
+    ours, notes, _ = convert(tmp_path)
+    assert ours.stop_tokens == {300} and "left out -1" in notes
+    assert ours.reply_ends("{{ thought }}<|end|>{{ answer }}<|im_end|>") == {300, 301}
+
+
+def test_an_unreadable_generation_config_counts_as_absent(tmp_path):
+    byte_level_tokenizer().save(str(tmp_path / "tokenizer.json"))
+    write(tmp_path, config={"eos_token_id": 7})
+    (tmp_path / "generation_config.json").write_text("{,}")
+    ours, _, warnings = convert(tmp_path)
+    assert ours.stop_tokens == {7} and "generation_config.json is not valid JSON" in warnings

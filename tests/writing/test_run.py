@@ -21,7 +21,7 @@ def relative_error(values, exact):
     return np.linalg.norm(values - exact) / np.linalg.norm(exact)
 
 
-def test_bytes_depend_on_neither_threads_nor_slabs(tmp_path, monkeypatch):
+def test_bytes_depend_on_neither_threads_nor_slabs(tmp_path, monkeypatch, many_cpus):
     weights, importance = gaussian(3, 37, 256), np.abs(gaussian(3, 256, seed=1))
     source = write_model(tmp_path / "in.gguf", {EXPERTS: weights, Q: gaussian(101, 256)})
     imatrix = write_imatrix(tmp_path / "imatrix.gguf", {EXPERTS: importance})

@@ -1,6 +1,7 @@
 """What a set of statistics was gathered from: the weights, the tokenizer, and the choice of text."""
 
 import hashlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,8 @@ import numpy as np
 from blockscale.calibration.options import Options
 from blockscale.files.model import Model, Value, ValueType
 from blockscale.files.piped_text import open_text
+from blockscale.kernels.codec import decode_rows
+from blockscale.models.blocks import architecture_of
 
 # Hashes and numbers, by what they describe.
 Provenance = dict[str, str | int | None]
@@ -27,13 +30,16 @@ _OF_TOKENIZER = {
     "tokenizer.ggml.eos_token_id": "the EOS token",
     "tokenizer.chat_template": "the chat template",
 }
+# For the rules that a checkpoint gets today, those that the first release may have named.
+_EARLIER_RULES = {"qwen2": ("gpt-2",), "qwen35": ("gpt-2",), "smaug-bpe": ("llama-bpe",)}
 _OF_TEXT = {"text": "--calibration-text", "tokens": "--calibration-tokens", "seed": "--seed"}
-_LABELS = {"weights": "the weights"} | _OF_TOKENIZER | _OF_TEXT
+_LABELS = {"weights": "the weights", "settings": "the architecture's settings"} | _OF_TOKENIZER | _OF_TEXT
 
 
 def provenance_of(model: Model, options: Options) -> Provenance:
     return {
-        "weights": _with_rows(b"", model).hexdigest(),
+        "weights": _with_rows(b"", model, decoded=True).hexdigest(),
+        "settings": _settings_digest(model),
         **{key: _value_digest(model.metadata.get(key)) for key in _OF_TOKENIZER},
         "text": _text_digest(options.text) if options.text else None,
         "tokens": options.tokens,
@@ -54,23 +60,37 @@ def is_provenance(found: object) -> bool:
     return isinstance(found, dict) and found.keys() == _LABELS.keys()
 
 
-def first_release_key(model: Model, provenance: Provenance) -> str:
-    """Version 1 of the file has this one hash in place of a provenance. It must never change."""
-    start = repr((provenance["tokens"], provenance["seed"]))
-    for key in ("tokenizer.ggml.pre", "tokenizer.chat_template"):
-        start += ascii(key in model.metadata and model.metadata[key].value)
-    digest = _with_rows(start.encode(), model)
-    digest.update(bytes.fromhex(str(provenance["text"] or "")))
-    return digest.hexdigest()
+def first_release_keys(model: Model, provenance: Provenance) -> Iterator[str]:
+    """Version 1 of the file has one of these hashes in place of a provenance. They must never change."""
+    pre, template = (
+        key in model.metadata and model.metadata[key].value
+        for key in ("tokenizer.ggml.pre", "tokenizer.chat_template")
+    )
+    for rules in (pre, *_EARLIER_RULES.get(str(pre), ())):
+        start = repr((provenance["tokens"], provenance["seed"])) + ascii(rules) + ascii(template)
+        digest = _with_rows(start.encode(), model, decoded=False)
+        digest.update(bytes.fromhex(str(provenance["text"] or "")))
+        yield digest.hexdigest()
 
 
-def _with_rows(start: bytes, model: Model) -> "hashlib._Hash":
+def _with_rows(start: bytes, model: Model, decoded: bool) -> "hashlib._Hash":
     """A row of every tensor, so that a copy of the model in another place gives the same."""
     digest = hashlib.sha256(start)
     for tensor in sorted(model.tensors, key=lambda tensor: tensor.name):
         digest.update(ascii((tensor.name, tensor.rows, tensor.columns)).encode())
-        digest.update(tensor.read(tensor.rows // 2, tensor.rows // 2 + 1).tobytes())
+        row = tensor.read(tensor.rows // 2, tensor.rows // 2 + 1)
+        digest.update((decode_rows(row, tensor.format) if decoded else row).tobytes())
     return digest
+
+
+def _settings_digest(model: Model) -> str:
+    prefix = f"{architecture_of(model)}."
+    own = {
+        key: v for key, v in model.metadata.items() if key.startswith(prefix) and v.type != ValueType.ARRAY
+    }
+    return hashlib.sha256(
+        ascii(sorted((key, _value_digest(v)) for key, v in own.items())).encode()
+    ).hexdigest()
 
 
 def _value_digest(entry: Value | None) -> str | None:

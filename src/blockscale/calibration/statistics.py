@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from blockscale.calibration.provenance import Provenance, differences, first_release_key, is_provenance
+from blockscale.calibration.provenance import Provenance, differences, first_release_keys, is_provenance
 from blockscale.calibration.sizing.survey import LARGEST_COST, PROBE, Costs
 from blockscale.errors import BlockscaleError, reading
 from blockscale.files.model import Model
@@ -83,7 +83,7 @@ def _check_origin(
 ) -> None:
     foreign = f"{path} is for another model, text, token count or seed"
     if isinstance(key, str):
-        if key != first_release_key(model, asked):
+        if key not in first_release_keys(model, asked):
             raise BlockscaleError(
                 f"{foreign}, and is too old to say which; repeat the --calibration-text, "
                 "--calibration-tokens and --seed that made it, or name a new file"

@@ -48,5 +48,14 @@ def read_optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 
+def read_generation_config(folder: Path) -> tuple[dict[str, Any] | None, list[str]]:
+    """Also gives warnings. As in transformers, one that cannot be read counts as absent."""
+    path = folder / "generation_config.json"
+    try:
+        return read_json(path) if path.exists() else None, []
+    except BlockscaleError as error:
+        return None, [f"took the end tokens from config.json, and no sampling settings, since {error}"]
+
+
 def _not_utf8(path: Path, error: UnicodeDecodeError) -> BlockscaleError:
     return BlockscaleError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8")

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from blockscale.calibration.options import types_on_offer
 from blockscale.errors import BlockscaleError
-from blockscale.files.hub import HUB_URL, model_name
+from blockscale.files.hub import HUB_NAME, HUB_URL, model_name
 from blockscale.formats import ROCM_FORMATS
 from blockscale.planning.presets import Preset
 from blockscale.planning.request import Request, expand_home
@@ -64,6 +64,8 @@ def output_folder(request: Request, type_name: str) -> Path:
 def _stem(source: str | Path) -> str:
     if url := HUB_URL.fullmatch(str(source)):
         source = unquote(url["file"] or url["repo"])
+    elif (named := HUB_NAME.fullmatch(str(source))) and named["type"]:
+        source = named["repo"]
     path = Path(os.path.normpath(Path(source).absolute()))
     name = model_name(path.parent if path.suffix in (".safetensors", ".json") else path)
     return _SOURCE_SUFFIXES.sub("", name, count=1) or "model"

@@ -27,10 +27,13 @@ def open_model(
     if path.is_dir():
         from blockscale.models.conversion import convert_checkpoint
 
-        return convert_checkpoint(path, mtp=mtp, tokenizer_pre=tokenizer_pre)
-    model = select_mtp(unmerged(translated(read_gguf(path))), mtp)
-    if tokenizer_pre is not None:
-        model.metadata["tokenizer.ggml.pre"] = Value(ValueType.STRING, tokenizer_pre)
+        model = convert_checkpoint(path, mtp=mtp, tokenizer_pre=tokenizer_pre)
+        # Conversion has accounted for the rest.
+        to_run = to_run and any(key.endswith(".pooling_type") for key in model.metadata)
+    else:
+        model = select_mtp(unmerged(translated(read_gguf(path))), mtp)
+        if tokenizer_pre is not None:
+            model.metadata["tokenizer.ggml.pre"] = Value(ValueType.STRING, tokenizer_pre)
     if to_run:
         from blockscale.models.accounting import accounted_for  # it brings the architectures
 

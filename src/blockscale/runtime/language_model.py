@@ -103,7 +103,7 @@ class LanguageModel:
     ) -> Generation:
         """Continue text or token ids. `special` recognises control tokens in the text."""
         sampler = self._defaults.sampling.changed(sampling, ["special", "max_tokens", "stop"])
-        return self._generation(self._prompt_tokens(prompt, special), False, max_tokens, stop, sampler)
+        return self._generation(self._prompt_tokens(prompt, special), None, max_tokens, stop, sampler)
 
     def chat(
         self,
@@ -123,7 +123,7 @@ class LanguageModel:
             case [*_, {"content": str(text)}] if len(text) > self._longest:
                 self._prompt_tokens(text)  # it refuses a huge message without tokenizing all of it
         tokens = self._prompt_tokens(self._template.encode(messages, tools))
-        return self._generation(tokens, True, max_tokens, stop, sampler)
+        return self._generation(tokens, self._template.source(tools is not None), max_tokens, stop, sampler)
 
     def generate_batch(
         self, prompts: Sequence[Prompt], *, max_tokens: int, ignore_end: bool = False, **sampling: Any
@@ -177,18 +177,17 @@ class LanguageModel:
     def _generation(
         self,
         prompt: list[int],
-        starts_text: bool,
+        template: str | None,  # if the prompt is for a reply
         max_tokens: int | None,
         stop: str | Sequence[str],
         sampler: Sampling,
     ) -> Generation:
         if max_tokens is not None:
             check_count("max_tokens", max_tokens)
-        detokenizer = Detokenizer(self._tokenizer, starts_text=starts_text)
+        detokenizer = Detokenizer(self._tokenizer, starts_text=template is not None)
         stop_texts = StopTexts(self._defaults.stop if stop == () else stop, self._tokenizer, prompt)
-        return Generation(
-            self._sampled(prompt, sampler), detokenizer, self._tokenizer.stop_tokens, stop_texts, max_tokens
-        )
+        ends = self._tokenizer.stop_tokens if template is None else self._tokenizer.reply_ends(template)
+        return Generation(self._sampled(prompt, sampler), detokenizer, ends, stop_texts, max_tokens)
 
     def _sampled(self, prompt: list[int], sampler: Sampling) -> Generator[int, None, None]:
         try:

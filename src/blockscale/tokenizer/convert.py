@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from blockscale.errors import BlockscaleError
-from blockscale.files.checkpoint_text import read_optional_json
+from blockscale.files.checkpoint_text import read_generation_config, read_optional_json
 from blockscale.files.model import Metadata, Value, ValueType
 from blockscale.tokenizer.byte_level_codec import RULES
 from blockscale.tokenizer.chat_template import chat_template_metadata, ignored_template_notes
@@ -42,10 +42,10 @@ def convert_tokenizer(
     whole_config = config | read_optional_json(folder / "config.json")
     source, settings = read_source(folder, definition, read_settings(folder), whole_config)
     size = size or len(source.ids)
-    generation_path = folder / "generation_config.json"
-    generation = read_optional_json(generation_path)
-    configs = [generation, config] if generation_path.exists() else [config]
-    if not generation_path.exists() and whole_config.get("eos_token_id") is not None:
+    generation, unreadable = read_generation_config(folder)
+    source.warnings += unreadable
+    configs = [config] if generation is None else [generation, config]
+    if generation is None and whole_config.get("eos_token_id") is not None:
         configs.insert(0, whole_config)
 
     stages, unmerged = stage_entries(source, pre)
@@ -55,7 +55,7 @@ def convert_tokenizer(
     with_roles = [entry.value for key, entry in special.items() if key.endswith("_id")]
     entries = stages | token_entries(source, size, with_roles) | special
     metadata = {PREFIX + key: value for key, value in entries.items()}
-    metadata |= chat_template_metadata(folder, settings) | _stop_texts(source, generation)
+    metadata |= chat_template_metadata(folder, settings) | _stop_texts(source, generation or {})
     metadata |= template_tokens_metadata(metadata, settings)
     _require_unicode(folder, metadata)
 

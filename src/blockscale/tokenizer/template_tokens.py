@@ -8,14 +8,11 @@ import re
 
 from blockscale.files.model import Metadata, Value, ValueType
 from blockscale.tokenizer.chat_template import KEY
+from blockscale.tokenizer.checkpoint.special import named_entries, named_text
 from blockscale.tokenizer.checkpoint.tokenizer_json import Json
+from blockscale.tokenizer.vocabulary import PREFIX, ROLES
 
 LISTED = "tokenizer.blockscale.template_tokens"  # items such as "pad_token=<pad>"
-
-_ROLES = {
-    "bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "sep_token": "seperator",
-    "pad_token": "padding", "cls_token": "cls", "mask_token": "mask",
-}  # fmt: skip
 
 
 def listed_tokens(metadata: Metadata) -> dict[str, str] | None:
@@ -27,7 +24,7 @@ def listed_tokens(metadata: Metadata) -> dict[str, str] | None:
 
 def tokens_from_ids(metadata: Metadata) -> dict[str, str]:
     tokens = metadata["tokenizer.ggml.tokens"].value
-    entries = {name: metadata.get(f"tokenizer.ggml.{role}_token_id") for name, role in _ROLES.items()}
+    entries = {f"{role}_token": metadata.get(f"{PREFIX}{own}_token_id") for role, own in ROLES.items()}
     ids = {name: entry.value for name, entry in entries.items() if entry and type(entry.value) is int}
     return {name: tokens[token] for name, token in ids.items() if 0 <= token < len(tokens)}
 
@@ -55,8 +52,5 @@ def template_tokens_metadata(metadata: Metadata, settings: Json) -> Metadata:
 
 def _named_in(settings: Json) -> dict[str, str]:
     """transformers' `special_tokens_map`."""
-    entries = {name: entry for name, entry in settings.items() if name.endswith("_token")}
-    for key in "model_specific_special_tokens", "extra_special_tokens":
-        entries |= settings[key] if isinstance(settings.get(key), dict) else {}
-    texts = {name: own.get("content") if isinstance(own, dict) else own for name, own in entries.items()}
-    return {name: text for name, text in texts.items() if isinstance(text, str)}
+    texts = {name: named_text(entry) for name, entry in named_entries(settings).items()}
+    return {name: text for name, text in texts.items() if text is not None}

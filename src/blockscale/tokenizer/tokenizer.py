@@ -15,14 +15,13 @@ from blockscale.files.model import Model, ValueType
 from blockscale.tokenizer.byte_level_codec import LLAMA3_FAMILY, RULES, ByteLevelCodec
 from blockscale.tokenizer.merging import Codec
 from blockscale.tokenizer.sentencepiece_codec import SentencePieceCodec
-from blockscale.tokenizer.vocabulary import SPACE_MARK, TokenType
+from blockscale.tokenizer.vocabulary import SPACE_MARK, SURROGATE, TokenType
 
 _END_OF_TURN = (
     "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>",
     "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<end_of_turn>", "<eos>", "<EOT>",
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
 )  # fmt: skip
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _WINDOW = 2**13  # characters that are split and merged at a time
 
 
@@ -118,7 +117,7 @@ class Tokenizer:
 
     def _parts(self, text: str, special: bool, stand_ins: Mapping[int, str]) -> list[str | int]:
         """The added tokens, and the normalized text between them."""
-        if _SURROGATE.search(text):
+        if SURROGATE.search(text):
             raise BlockscaleError("the text is not valid Unicode; give it as UTF-8")
         parts = _partition([text], self.control if special else {})
         parts = [self._normalized(p.translate(stand_ins)) if isinstance(p, str) else p for p in parts]
@@ -161,11 +160,22 @@ class Tokenizer:
             return True
         return not text.startswith((" ", SPACE_MARK)) and (self._scheme == "always" or place is _Place.START)
 
+    def reply_ends(self, template: str) -> frozenset[int]:
+        """Fine-tunes often keep their base model's list, which lacks the token that closes a turn."""
+        # A model that ends with <|end|> lists it. In others it parts the reasoning from the answer.
+        closing = (
+            t for t in self._usual_ends() if self.tokens[t] in template and self.tokens[t] != "<|end|>"
+        )
+        return self.stop_tokens | {*closing, *([] if self.eos is None else [self.eos])}
+
     def _stop_tokens(self) -> frozenset[int]:
-        """The file's own list; without one, they are guessed as llama.cpp does."""
         listed = self._metadata.get("tokenizer.ggml.eos_token_ids")
         if listed and listed.item_type in (ValueType.INT32, ValueType.UINT32) and len(listed.value):
             return frozenset(map(int, listed.value))
+        return self._usual_ends()
+
+    def _usual_ends(self) -> frozenset[int]:
+        """Guessed as llama.cpp does."""
         added = self._user_defined | self.control
         # With these, <|end|> only closes one channel of a reply.
         has_channels = "<|call|>" in added or "<|calls|>" in added or "<|channel|>" in added

@@ -1,10 +1,17 @@
 """What the writer and the reader of a GGUF's token list have in common."""
 
+import re
 from enum import IntEnum
 
 PREFIX = "tokenizer.ggml."
 STOP_TEXTS_KEY = "tokenizer.blockscale.stop_strings"
 SPACE_MARK = "\u2581"  # SentencePiece's stand-in for a space
+SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell one, but no token can
+# transformers' names, and GGUF's (with its spelling).
+ROLES = {
+    "bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator",
+    "pad": "padding", "cls": "cls", "mask": "mask",
+}  # fmt: skip
 
 
 class TokenType(IntEnum):

@@ -11,6 +11,7 @@ from tiny_models import assert_same_tensors, edit_json, edit_weights, save_tiny_
 
 from blockscale import BlockscaleError, quantize_model
 from blockscale.models.conversion import convert_checkpoint
+from blockscale.models.source import open_model
 
 # Keys that published checkpoints have beyond their config class's.
 PUBLISHED = {
@@ -24,6 +25,7 @@ PUBLISHED = {
         "max_length": 4096,
     },
     "qwen2": {"use_mrope": False, "sliding_window": 131072, "max_window_layers": 21},
+    "qwen3moe": {"qkv_bias": False, "shared_expert_intermediate_size": 0, "use_qk_norm": True},
     "qwen35": {
         "attn_output_gate": True,
         "output_gate_type": "swish",
@@ -69,6 +71,8 @@ def test_published_configs_give_no_warning(name, tmp_path):
         ("llama-biased-tied", {"mlp_bias": False}, "no place for model.layers.0.mlp.down_proj.bias"),
         ("mistral", {"attention_bias": True}, "ignored attention_bias"),
         ("qwen3", {"attention_bias": True}, "llama.cpp does not load"),
+        ("gemma3", {"rope_scaling": {"type": "linear", "factor": 2}}, "reads only as rope_type"),
+        ("gemma3-vision", {"tie_word_embeddings": False}, "tie_word_embeddings at the top"),
         ("qwen35-vision", {"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling at the top"),
     ],
 )
@@ -81,9 +85,23 @@ def test_what_is_not_obeyed_is_named(name, changes, warning, tmp_path):
 def test_what_only_a_gguf_cannot_express_is_no_bar_to_safetensors(tmp_path):
     save_tiny_model("qwen3moe", tmp_path / "in")
     edit_json(tmp_path / "in/config.json", without=["norm_topk_prob"])
-    with pytest.raises(BlockscaleError, match="norm_topk_prob is False"):
+    with pytest.raises(BlockscaleError, match="norm_topk_prob is missing; it must be true"):
         convert_checkpoint(tmp_path / "in")
     assert quantize_model(tmp_path / "in", tmp_path / "out", "MXFP4", container="safetensors", dry_run=True)
+
+
+def test_safetensors_output_has_the_warnings_too(llama, tmp_path):
+    (llama / "model.safetensors").rename(llama / "own.safetensors")
+    changes = {"num_hidden_layers": 1, "auto_map": {"AutoModel": "own.Model"}, "scale_emb": 12}
+    edit_json(llama / "config.json", transformers_weights="own.safetensors")
+    quantize_model(llama, tmp_path / "out", "MXFP4", container="safetensors")
+    assert convert_checkpoint(tmp_path / "out").warnings == []
+    original = (llama / "config.json").read_text()
+    for key, warning in zip(changes, ("no place for", "own code", "ignored scale_emb"), strict=True):
+        (llama / "config.json").write_text(json.dumps(json.loads(original) | {key: changes[key]}))
+        options = {"container": "safetensors", "dry_run": True, "calibrate": key == "scale_emb"}
+        (said,) = quantize_model(llama, tmp_path / "other", "MXFP4", **options).warnings
+        assert warning in said
 
 
 def test_a_head_is_not_substituted_unless_it_is_tied(llama):
@@ -161,6 +179,7 @@ def add_modules(folder, *kinds, **pooling):
 def test_an_embedding_model(llama, pooling, expected):
     add_modules(llama, "Transformer", "Pooling", "Normalize", **pooling)
     edit_weights(llama, {"lm_head.weight": None})
+    assert "is an embedding model" in open_model(llama).warnings[0]
     edit_json(llama / "config.json", is_causal=False)
     metadata = convert_checkpoint(llama).metadata
     assert metadata["llama.pooling_type"].value == expected
@@ -182,3 +201,10 @@ def test_rerankers(llama):
     edit_json(llama / "config.json", without=["architectures"])
     with pytest.raises(BlockscaleError, match=r"reranker \(score.weight\)"):
         convert_checkpoint(llama)
+
+
+def test_a_cap_that_transformers_applies_only_without_a_tower(tmp_path):
+    text = save_tiny_model("gemma3-vision", tmp_path).config.text_config.to_dict()
+    edit_json(tmp_path / "config.json", text_config=text | {"final_logit_softcapping": 3.0})
+    (warning,) = convert_checkpoint(tmp_path).warnings
+    assert "final_logit_softcapping" in warning

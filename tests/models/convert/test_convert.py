@@ -234,6 +234,7 @@ def test_harmless_extra_tensors_are_announced(llama, name):
             {"quantization_config": {"transform_config": {"u": [{"location": "input"}]}}},
             "rotates activations",
         ),
+        ({"rope_scaling": {"type": "yarn", "original_max_position_embeddings": 1}}, "was trained on"),
         ({"quantization": {"bits": 4}}, "quantized by MLX"),
         ({"per_layer_config": {"0": {"rms_norm_eps": 1}}}, "per_layer_config"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "classifier or reranker"),
@@ -249,6 +250,7 @@ def test_wrong_configs_are_refused(llama, changes, message):
     ("name", "changes", "note"),
     [
         ("mistral", {"sliding_window": 16}, "beyond 16 tokens"),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "truncate": None}}, "'s truncate from"),
         ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4}}, "from 256 to 1024 tokens"),
         (
             "qwen3",

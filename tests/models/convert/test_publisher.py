@@ -68,3 +68,10 @@ def test_a_sampling_value_that_cannot_be_stored_is_named(tmp_path):
     (tmp_path / "generation_config.json").write_text('{"top_k": 1.5, "temperature": 1, "top_p": null}')
     metadata, (note,) = publisher_metadata(tmp_path)
     assert list(metadata) == ["general.sampling.temp"] and "top_k" in note
+
+
+def test_local_paths_stay_out(tmp_path):
+    (tmp_path / "README.md").write_text(
+        "---\nbase_model: [/home/a/b, ../c, 'C:\\d', /e]\ndatasets: ./f\n---\n"
+    )
+    assert publisher_metadata(tmp_path) == ({}, [])

@@ -1,17 +1,16 @@
 """What one JSON record of a data set holds: documents, or conversations."""
 
 import json
-import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from blockscale.tokenizer.chat_prompt import REASONING_FIELDS
+from blockscale.tokenizer.vocabulary import SURROGATE
 
 Turn = dict[str, Any]
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _TEXT_FIELDS = ("text", "content", "body", "document", "article", "code")
 _CHAT_FIELDS = ("messages", "conversations", "conversation", "chosen")
 _REQUEST_FIELDS = ("instruction", "prompt", "question", "problem", "query", "context", "input")
@@ -113,11 +112,11 @@ def _text(value: Any) -> str:
     if isinstance(value, list):
         parts = (part.get("text") if isinstance(part, dict) else part for part in value)
         value = "\n".join(part for part in parts if isinstance(part, str))
-    return _SURROGATE.sub("\ufffd", value) if isinstance(value, str) and value.strip() else ""
+    return SURROGATE.sub("\ufffd", value) if isinstance(value, str) and value.strip() else ""
 
 
 def _as_json(value: Any) -> str:
-    return _SURROGATE.sub("\ufffd", json.dumps(value, ensure_ascii=False))
+    return SURROGATE.sub("\ufffd", json.dumps(value, ensure_ascii=False))
 
 
 def _valid(value: Any) -> Any:

@@ -8,11 +8,12 @@ from blockscale.cli.options import (
     json_option,
     loading_options,
 )
+from blockscale.cli.repeats import WarnsOfRepeats
 from blockscale.cli.text import require_stdout, say, say_json
 from blockscale.words import counted
 
 
-@click.command(context_settings={"show_default": True})
+@click.command(cls=WarnsOfRepeats, context_settings={"show_default": True})
 @click.argument("source", metavar="MODEL")
 @click.option("-p", "--prompt-tokens", type=COUNT, metavar="N", default=128, help="Tokens to prefill.")
 @click.option(

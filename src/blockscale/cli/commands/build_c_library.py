@@ -4,10 +4,11 @@ from pathlib import Path
 
 import click
 
+from blockscale.cli.repeats import WarnsOfRepeats
 from blockscale.cli.text import say
 
 
-@click.command()
+@click.command(cls=WarnsOfRepeats)
 @click.option(
     "-o",
     "--output",

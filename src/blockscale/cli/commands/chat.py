@@ -7,6 +7,7 @@ import click
 
 from blockscale.cli.chat_input import read_messages
 from blockscale.cli.options import generation_options
+from blockscale.cli.repeats import WarnsOfRepeats
 from blockscale.cli.text import require_stdout, say
 from blockscale.errors import BlockscaleError
 
@@ -18,7 +19,7 @@ Ctrl-C   discard the message or the reply in progress
 \\        at the end of a line, go on in the next; pasted lines stay together anyway"""
 
 
-@click.command()
+@click.command(cls=WarnsOfRepeats)
 @click.argument("source", metavar="MODEL")
 @click.option("--system", metavar="TEXT", help="The system message.  [default: the template's own]")
 @generation_options

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from blockscale.cli.options import PATH, chunk_options, loading_options
+from blockscale.cli.repeats import WarnsOfRepeats
 from blockscale.cli.text import require_stdout, say, say_json, say_table
 from blockscale.errors import BlockscaleError
 from blockscale.words import counted, format_size
@@ -16,7 +17,7 @@ _COLUMNS = 80
 _TAIL = {"median": "kld_median", "90%": "kld_p90", "99%": "kld_p99", "99.9%": "kld_p999"}
 
 
-@click.command()
+@click.command(cls=WarnsOfRepeats)
 @click.argument("sources", metavar="MODEL...", nargs=-1, required=True)
 @click.option("--text", type=PATH, metavar="FILE", required=True, help="The text to predict; - is stdin.")
 @click.option("--base", metavar="MODEL", help="Also measure the KL divergence from this model.")

@@ -13,6 +13,7 @@ from blockscale.cli.options import (
     json_option,
     loading_options,
 )
+from blockscale.cli.repeats import WarnsOfRepeats
 from blockscale.cli.text import say, say_json, say_table, warn
 from blockscale.words import counted
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     import numpy as np
 
 
-@click.command()
+@click.command(cls=WarnsOfRepeats)
 @click.argument("source", metavar="[MODEL]", required=False)
 @click.option("--text", type=PATH, metavar="FILE", help="The calibration text; - is stdin.")
 @click.option(

@@ -10,6 +10,7 @@ import click
 import numpy as np
 
 from blockscale.cli.options import PATH
+from blockscale.cli.repeats import WarnsOfRepeats
 from blockscale.cli.text import say, say_json, say_table
 from blockscale.errors import BlockscaleError
 from blockscale.files.gguf.reader import GgufModel, read_gguf
@@ -22,7 +23,7 @@ _SHOWN_CHARACTERS = 70
 _SHOWN_FAULTS = 10
 
 
-@click.command()
+@click.command(cls=WarnsOfRepeats)
 @click.argument("file", type=PATH)
 @click.option("--check", is_flag=True, help="Validate every row, and exit with 1 if one is invalid.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, with nothing shortened.")

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from blockscale.cli.options import PATH, generation_options
+from blockscale.cli.repeats import WarnsOfRepeats
 from blockscale.cli.text import require_stdout, say
 
 if TYPE_CHECKING:
     from blockscale.files.model import Model
 
 
-@click.command()
+@click.command(cls=WarnsOfRepeats)
 @click.argument("source", metavar="MODEL")
 @click.option("-p", "--prompt", metavar="TEXT", help="The text to continue.")
 @click.option("-f", "--file", type=PATH, metavar="FILE", help="Read the prompt from a text file; - is stdin.")

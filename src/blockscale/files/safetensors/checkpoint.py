@@ -163,7 +163,7 @@ def weight_files(source: str, folder: Path, names: Collection[str]) -> list[str]
         return sorted(set(weight_map.values()))
     if entry := _entry_point(folder, names):
         if not entry.endswith(".safetensors"):
-            raise _pickled(source, entry)
+            raise _pickled(source, entry, _safetensors_among(names))
         return [entry]
     candidates = _safetensors_among(names)
     candidates = [name for name in candidates if name.startswith("model")] or candidates
@@ -195,11 +195,16 @@ def require_checkpoint(source: str, names: Collection[str]) -> None:
     if has_weights:
         raise BlockscaleError(f"{source} has no {CONFIG}; put the model's own beside the weights")
     if pickles := [name for name in names if name.endswith(PICKLE_SUFFIXES) and name != "training_args.bin"]:
-        raise _pickled(source, pickles[0])
+        raise _pickled(source, pickles[0], [])
     raise BlockscaleError(f"{source} holds no model: expected {CONFIG} and .safetensors files, or a GGUF")
 
 
-def _pickled(source: str, name: str) -> BlockscaleError:
+def _pickled(source: str, name: str, passed_over: list[str]) -> BlockscaleError:
+    if passed_over:
+        return BlockscaleError(
+            f"{source} has no {INDEX}, so transformers takes the pickled {name}, and loading a pickle can "
+            f"run any code; to use {some_of(passed_over, 1)}, move the pickle away"
+        )
     return BlockscaleError(
         f"{source} has only a pickled checkpoint ({name}), and loading a pickle can run any code; "
         "if you trust it, save it as safetensors with transformers' save_pretrained"

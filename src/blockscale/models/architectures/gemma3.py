@@ -94,6 +94,10 @@ class Gemma3(Decoder):
         self.local_rope = config.section("rope_parameters").section("sliding_attention")
         self.local_rope.require("rope_type", "default")
         config.require("use_bidirectional_attention", False)
+        if config.outside and config.get("final_logit_softcapping"):
+            self.warnings.append(
+                "obeyed final_logit_softcapping, which transformers' multimodal class ignores"
+            )
         if "type" in (scaling := config.section("rope_scaling")) and "rope_type" not in scaling:
             self.warnings.append(
                 "obeyed the type in rope_scaling, which transformers reads only as rope_type"

@@ -21,12 +21,12 @@ class Qwen3Moe(Qwen3):
         "moe_intermediate_size": 768,
         "num_experts": 128,
         "num_experts_per_tok": 8,
-        "norm_topk_prob": False,
     }
 
     def __init__(self, config: Config, mtp_layers: int = 0) -> None:
         super().__init__(config, mtp_layers)
         self.expert_size = self.config.count("moe_intermediate_size")
+        config.require("use_qk_norm", True)
         config.require("decoder_sparse_step", 1)
         config.require("mlp_only_layers", [])
 
@@ -34,8 +34,11 @@ class Qwen3Moe(Qwen3):
         return True
 
     def hyperparameters(self) -> Hyperparameters:
-        if self.config.count("num_experts_per_tok") != self.experts:
-            self.config.require("norm_topk_prob", True)
+        if (
+            not self.config.flag("norm_topk_prob")
+            and self.config.count("num_experts_per_tok") != self.experts
+        ):
+            raise self.config.invalid("norm_topk_prob", "true, since llama.cpp always normalizes the router")
         keys = super().hyperparameters() | self.expert_hyperparameters()
         return keys | {"expert_feed_forward_length": self.expert_size}
 

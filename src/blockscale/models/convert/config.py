@@ -9,8 +9,8 @@ from blockscale.files.checkpoint_text import read_json
 from blockscale.files.safetensors.checkpoint import CONFIG
 
 FLOAT32_MAX = 3.4e38
-# Where transformers tells a null from an absent key: as many as the heads, and no window.
-_NULL_MEANS_SOMETHING = ("num_key_value_heads", "sliding_window")
+# Where transformers tells a null from an absent key: as many as the heads, no window, and false.
+_NULL_MEANS_SOMETHING = ("num_key_value_heads", "sliding_window", "truncate")
 # What a multimodal model's top level says about its language model.
 _SHARED_WITH_TEXT = (
     *("model_type", "architectures", "auto_map", "quantization_config", "quantization", "is_causal"),
@@ -37,6 +37,8 @@ class Config:
         merged = text.over({key: outside.pop(key) for key in _SHARED_WITH_TEXT if key in outside})
         if whole.get("tie_word_embeddings"):
             merged.values["tie_word_embeddings"] = True
+        elif "tie_word_embeddings" in whole and merged.get("tie_word_embeddings"):
+            outside["tie_word_embeddings"] = False  # transformers goes by either, depending on the class
         return replace(merged, outside=outside)
 
     def over(self, defaults: dict[str, Any]) -> "Config":

@@ -61,7 +61,7 @@ class Decoder(Architecture):
         self.head_size = config.count("head_dim", self.width // self.heads)
         self.rope = Rope(config)
         if self.head_size % 2:
-            raise config.invalid("head_dim", "even")
+            raise config.invalid("head_dim", "even, and by default is hidden_size / num_attention_heads")
         if self.heads % self.kv_heads:
             raise config.invalid("num_key_value_heads", f"a divisor of the {self.heads} attention heads")
         config.require(self.activation_key, *self.activations)

@@ -46,7 +46,7 @@ def account_for_leftovers(
         has_other_reader = config.get("auto_map") or config.get("quantization_config")
         if has_other_reader or any(map(_PART_OF_A_WEIGHT.search, names)):
             raise BlockscaleError(f"{weights.source}: {cause}; {weights.remedy}")
-        warnings.append(f"{cause}: left out, as in transformers; {weights.remedy}")
+        warnings.append(f"{cause}: unused, as in transformers; {weights.remedy}")
     if weights.zeroed:
         warnings.append(f"the checkpoint lacks {some_of(weights.zeroed)}: zeros are used, as in transformers")
     return notes, warnings

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from blockscale.errors import BlockscaleError
-from blockscale.files.checkpoint_text import read_optional_json, read_text
+from blockscale.files.checkpoint_text import read_generation_config, read_text
 from blockscale.files.model import Metadata, Value, ValueType
 from blockscale.files.safetensors.checkpoint import CARD
 from blockscale.models.convert.config import FLOAT32_MAX
@@ -32,7 +32,8 @@ _MOST_CHARACTERS = 100_000
 def publisher_metadata(folder: Path) -> tuple[Metadata, list[str]]:
     """Also gives notes. None of this decides what the model computes, so a fault in it stops nothing."""
     metadata, notes = {}, []
-    for given, value in read_optional_json(folder / "generation_config.json").items():
+    generation, _ = read_generation_config(folder)  # the tokenizer warns if it is unreadable
+    for given, value in (generation or {}).items():
         if (key := _SAMPLING_KEYS.get(given)) and value is not None:
             if entry := _sampling_value(key, value):
                 metadata[f"sampling.{key}"] = entry
@@ -81,10 +82,10 @@ def _card_entries(card: dict[str, list[str]]) -> Iterator[tuple[str, Value]]:
         if texts := card.get(field):
             yield key, Value(ValueType.STRING, ",".join(texts))
     for field, key in _SOURCES.items():
-        if sources := card.get(field):
+        if sources := [parts for parts in map(_described, card.get(field, ())) if parts]:
             yield f"{key}.count", Value(ValueType.UINT32, len(sources))
             for number, source in enumerate(sources):
-                for part, text in _described(source).items():
+                for part, text in source.items():
                     yield f"{key}.{number}.{part}", Value(ValueType.STRING, text)
     for key, fields in _LISTS.items():
         if texts := [text for field in fields for text in card.get(field, ())]:
@@ -92,10 +93,10 @@ def _card_entries(card: dict[str, list[str]]) -> Iterator[tuple[str, Value]]:
 
 
 def _described(source: str) -> dict[str, str]:
-    """A repository's id or address."""
+    """A repository's id or address. Trainers also write local paths here, which are private."""
     owner, _, name = source.removeprefix("https://huggingface.co/").rpartition("/")
-    if "/" in owner:
-        return {"repo_url": source}
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", f"{owner}/{name}" if owner else source):
+        return {"repo_url": source} if source.startswith(("http://", "https://")) else {}
     versions = [word for word in name.split("-") if re.fullmatch(r"(v|iter)?\d+(\.\d+)*", word, re.I)]
     parts = {
         "name": _title(name),

@@ -16,7 +16,7 @@ _YARN_KEYS = {
     "beta_fast": "yarn_beta_fast",
     "beta_slow": "yarn_beta_slow",
 }
-_YARN_FIXED = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
+_YARN_BETAS = {"beta_fast": 32, "beta_slow": 1}
 _YARN_UNUSED_BY_TRANSFORMERS = ("attn_factor", "extrapolation_factor")
 # What stays the same however positions are stretched.
 _UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section")
@@ -54,6 +54,10 @@ class Rope:
         if self.kind in ("linear", "yarn"):
             keys |= {"rope.scaling.type": self.kind, "rope.scaling.factor": self._factor}
         if self.kind == "yarn":
+            if self._original_context < 2 * math.pi:  # no wave fits, and runtimes disagree on the result
+                raise rope.invalid(ORIGINAL_CONTEXT, "the length that the model was trained on")
+            if rope.real("rope_theta") <= 1:
+                raise rope.invalid("rope_theta", "over 1")
             keys["rope.scaling.original_context_length"] = self._original_context
             keys |= {
                 f"rope.scaling.{key}": rope.real(given)
@@ -83,7 +87,10 @@ class Rope:
             notes.append(f"GGUF has no dynamic rope scaling: keep contexts within {self.context} tokens")
         if self.kind != "yarn":
             return notes
-        if tuned := [key for key, fixed in _YARN_FIXED.items() if rope.get(key, fixed) != fixed]:
+        tuned = [key for key, usual in _YARN_BETAS.items() if (rope.get(key) or usual) != usual]
+        if not rope.get("truncate", "truncate" not in rope.values):
+            tuned.append("truncate")
+        if tuned:
             notes.append(
                 f"llama.cpp does not take YaRN's {', '.join(tuned)} from the file, and nor does blockscale: "
                 "results differ from transformers'"

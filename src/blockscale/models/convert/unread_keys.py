@@ -15,7 +15,7 @@ _HARMLESS = re.compile(
             # Who saved it, and how to load it.
             r"_.*|.*_version|.*_config_dict|model_type|architectures|name_or_path|model_name|.*dtype|bf16|fp16"
             r"|.*_implementation|use_flash_att.*|unsloth_.*|transformers\.js_config|is_llama_config|use_bfloat16"
-            r"|torchscript|tokenizer_class|prefix|cache_implementation|keys_to_ignore_at_inference",
+            r"|transformers_weights|torchscript|tokenizer_class|prefix|cache_implementation|keys_to_ignore_at_inference",
             # Training.
             r".*dropout.*|.*_pdrop|initializer_.*|gradient_checkpointing|pretraining_tp|router_aux_loss_coef"
             r"|router_jitter_noise|tf_legacy_loss|ignore_index|finetuning_task|task_specific_params",
@@ -40,6 +40,8 @@ _IDLE = {
     "mlp_only_layers": [],
     "attention_bias": False,
     "mlp_bias": False,
+    "qkv_bias": False,
+    "shared_expert_intermediate_size": 0,
     "rope_interleaved": False,
     "use_mrope": False,
     "use_sliding_window": False,
@@ -58,6 +60,14 @@ def refuse_unobeyed_keys(config: Config) -> None:
             raise BlockscaleError(f"{config.path}: {key} {meaning}")
 
 
+def own_code_warnings(config: Config) -> Iterator[str]:
+    if config.get("auto_map"):
+        yield (
+            f"{config.path.name} names the model's own code (auto_map), which is neither run nor copied; the "
+            f"output is transformers' own {config.get('model_type', 'model')!s:.60}, and that code may differ"
+        )
+
+
 def unread_key_warnings(config: Config, architecture: Architecture) -> Iterator[str]:
     """`config` is as it was read. Call this last, when the conversion has asked for all that it needs."""
 
@@ -66,11 +76,7 @@ def unread_key_warnings(config: Config, architecture: Architecture) -> Iterator[
         all_full = key == "layer_types" and value == ["full_attention"] * min(architecture.layers, 2**16)
         return not (is_harmless or all_full or value is None or _IDLE.get(key) == value)
 
-    if config.get("auto_map"):
-        yield (
-            f"{config.path.name} names the model's own code (auto_map), which is never run; it was converted "
-            f"as transformers' {config.get('model_type', architecture.name)!s:.60}, and its code may differ"
-        )
+    yield from own_code_warnings(config)
     unread = [key for key, value in _entries(config) if key not in config.asked and matters(key, value)]
     if unread:
         yield (

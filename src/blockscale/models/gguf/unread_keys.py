@@ -22,8 +22,8 @@ _HARMLESS = re.compile(
     # Images, sound, and the head of an embedding model. On text, the sections of a rotation all turn alike.
     | (vision|audio|mm|classifier)\..* | \w+_token_id | embedding_length_out
     | rope\.dimension_sections | (rope\.)?mrope_(sections?|interleaved)
-    # Labels.
-    | rope\.scaling\.finetuned | tensor_data_layout
+    # Labels, and what early converters wrote for Qwen2.
+    | use_parallel_residual | rope\.scaling\.finetuned | tensor_data_layout
     """,
     re.VERBOSE,
 )
@@ -33,7 +33,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("expert_weights_norm", "norm_top_k_prob", "rope.scaling.yarn_truncate"), (True,)),
     **dict.fromkeys(("embedding_scale", "logit_scale", "residual_scale", "expert_weights_scale"), (0, 1)),
     **dict.fromkeys(("expert_group_count", "expert_gating_func"), (0, 1)),
-    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "use_parallel_residual"), (0,)),
+    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping"), (0,)),
     **dict.fromkeys(("attention.clamp_kqv", "attention.max_alibi_bias", "attention.scale"), (0,)),
     **dict.fromkeys(("expert_shared_count", "leading_dense_block_count", "pooling_type"), (0,)),
     "rope.section_order": ("tyxz",),

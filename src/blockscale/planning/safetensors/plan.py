@@ -130,7 +130,7 @@ def _config(source: LinearCheckpoint, scheme: Scheme, tensors: list[PlannedTenso
             ignore.add(rf"re:(.*\.)?{re.escape(module)}$")
     config = read_json(source.folder / CONFIG)
     for section in (config, config.get("text_config") or {}):
-        for key in ("auto_map", "quantization_config"):  # auto_map names code, which is not copied
+        for key in ("auto_map", "transformers_weights", "quantization_config"):  # of the source's files
             section.pop(key, None)
     return config | {"quantization_config": scheme.config(sorted(ignore))}
 

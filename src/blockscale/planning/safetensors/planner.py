@@ -30,6 +30,13 @@ class FolderPlanner:
     ) -> None:
         self.destination, self._source, self._tokenizer_pre = destination, source, tokenizer_pre
         self._plan = plan_folder(source, scheme, destination, calibrated)
+        if calibrated:
+            doubts = [
+                *source.notes_on_running,
+                *(w for w in self.model.warnings if w not in self._plan.warnings),
+            ]
+            added = (f"calibration runs the model as a GGUF, and there: {doubt}" for doubt in doubts)
+            self._plan = replace(self._plan, warnings=(*self._plan.warnings, *added))
 
     @cached_property
     def model(self) -> Model:

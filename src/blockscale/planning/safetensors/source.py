@@ -11,6 +11,7 @@ from blockscale.models.convert.config import Config
 from blockscale.models.convert.leftovers import account_for_leftovers
 from blockscale.models.convert.mapping import CheckpointWeights, ExpertsRule, Rule, unwrapped
 from blockscale.models.convert.steps import Transpose
+from blockscale.models.convert.unread_keys import own_code_warnings
 
 USE_GGUF = "leave out --container safetensors to write a GGUF"
 _EXPERTS = ".experts."
@@ -28,9 +29,8 @@ class LinearCheckpoint(CheckpointSource):
             )
         super().__init__(folder, _check_linear)
         architecture = architecture_for(self.config)(self.config)
-        architecture.is_tied |= (
-            folder / MODULES
-        ).exists() or "score.weight" in self.arrays  # no head is needed
+        needs_no_head = (folder / MODULES).exists() or "score.weight" in self.arrays
+        architecture.is_tied |= needs_no_head
         rules, weights = list(architecture.rules()), self.weights_for(architecture)
         self.modules = dict(self.arrays)  # the arrays as loaders want them, with a matrix for each expert
         self.experts: dict[str, int] = {}  # the number of each of those matrices
@@ -42,8 +42,10 @@ class LinearCheckpoint(CheckpointSource):
         for stack in rules:
             if isinstance(stack, ExpertsRule):
                 self._add_experts(stack, weights)
-        # For its refusals: here all are kept.
-        account_for_leftovers(weights, self.config, has_mtp=False, has_blocks=True)
+        # Its notes are of tensors that a GGUF leaves out, and here all are kept.
+        _, leftovers = account_for_leftovers(weights, self.config, has_mtp=False, has_blocks=True)
+        self.warnings = [*self.warnings, *own_code_warnings(self.config), *leftovers]
+        self.notes_on_running = architecture.notes
 
     def _add_experts(self, stack: ExpertsRule, weights: CheckpointWeights) -> None:
         matrices = stack.to_checkpoint(stack.to_gguf(weights))

@@ -6,13 +6,14 @@ from pathlib import Path
 from blockscale.files.checkpoint_text import read_optional_json
 from blockscale.tokenizer.checkpoint.classes import GENERIC, TokenizerClass
 from blockscale.tokenizer.checkpoint.source import Added, Source
-from blockscale.tokenizer.checkpoint.special import named_text
+from blockscale.tokenizer.checkpoint.special import named_entries, named_text
 from blockscale.tokenizer.checkpoint.tokenizer_json import Json, is_token_id, malformed, token_ids
+from blockscale.tokenizer.vocabulary import ROLES
 from blockscale.words import some_of
 
 DECODER = "added_tokens_decoder"
 FLAGS = [flag.name for flag in fields(Added)][1:]
-ROLE_KEYS = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+ROLE_KEYS = [f"{role}_token" for role in ROLES]
 
 
 def listed_tokens(path: Path, definition: Json) -> dict[int, Added]:
@@ -93,10 +94,7 @@ def _rename_pieces(source: Source, stated: dict[int, Added]) -> None:
 
 
 def _named_tokens(path: Path, settings: Json) -> list[Added]:
-    """Any key that ends in _token names one."""
-    names = dict.fromkeys(ROLE_KEYS) | {key: v for key, v in settings.items() if key.endswith("_token")}
-    for key in ("model_specific_special_tokens", "extra_special_tokens"):
-        names |= settings[key] if isinstance(settings.get(key), dict) else {}
+    names = dict.fromkeys(ROLE_KEYS) | named_entries(settings)
     given = [_added(path, entry) for entry in names.values() if isinstance(entry, str | dict)]
     return [replace(token, special=True) for token in given]
 

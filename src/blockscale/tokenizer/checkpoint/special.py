@@ -1,14 +1,15 @@
 """The tokens that have a role: those around a text, those that end generation, padding and so on."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from blockscale.files.model import Metadata, Value, ValueType
 from blockscale.tokenizer.checkpoint.source import Source
 from blockscale.tokenizer.checkpoint.tokenizer_json import Json, is_token_id, malformed, stages
+from blockscale.tokenizer.vocabulary import ROLES
 from blockscale.words import some_of
 
-# transformers' names, and GGUF's (with its spelling).
-ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}
+_WRITTEN = [role for role in ROLES if role != "cls"]  # llama.cpp no longer reads that one
 _SIDES = {"bos": "start", "eos": "end"}
 
 
@@ -19,12 +20,20 @@ def named_text(setting: object) -> str | None:
     return None
 
 
+def named_entries(settings: Json) -> Json:
+    """Any key that ends in _token names a token."""
+    entries = {key: entry for key, entry in settings.items() if key.endswith("_token")}
+    for key in ("model_specific_special_tokens", "extra_special_tokens"):
+        entries |= settings[key] if isinstance(settings.get(key), dict) else {}
+    return entries
+
+
 def special_entries(
     source: Source, definition: Json, settings: Json, configs: list[Json], size: int
 ) -> Metadata:
     """The first of `configs` is the one that transformers generates by."""
     id_of = {token.content: token_id for token_id, token in source.added.items() if token_id < size}
-    named = {role: id_of.get(named_text(settings.get(f"{role}_token")) or "") for role in ROLES}
+    named = {role: id_of.get(named_text(settings.get(f"{role}_token")) or "") for role in _WRITTEN}
     ids = {role: token_id for role, token_id in named.items() if token_id is not None}
 
     framing = _framing(source, definition, settings, ids)
@@ -34,16 +43,21 @@ def special_entries(
         if tokens := [token_id for token_id in tokens if token_id < size]:
             ids[role] = tokens[0]
         framing[role] = tokens
-    for role in ROLES:
+    for role in _WRITTEN:
         if given := [token_id for config in configs for token_id in _ids(config, role, size)]:
             ids.setdefault(role, given[0])
 
-    entries = {f"{ROLES[role]}_token_id": Value(ValueType.UINT32, ids[role]) for role in ROLES if role in ids}
+    entries = {
+        f"{ROLES[role]}_token_id": Value(ValueType.UINT32, ids[role]) for role in _WRITTEN if role in ids
+    }
     # llama.cpp's default for the start token varies with the tokenizer, so it is always stated.
     entries["add_bos_token"] = Value(ValueType.BOOL, bool(framing["bos"]))
     if framing["eos"] or "add_eos_token" in settings:
         entries["add_eos_token"] = Value(ValueType.BOOL, bool(framing["eos"]))
-    return entries | _end_entries(source, list(dict.fromkeys(_ids(configs[0], "eos", size))), ids.get("eos"))
+    ends = list(dict.fromkeys(_ids(configs[0], "eos", size)))
+    if lost := [repr(given)[:30] for given in _given(configs[0], "eos") if given not in ends]:
+        source.notes.append(f"left out {some_of(lost)} of eos_token_id: the model has no such token")
+    return entries | _end_entries(source, ends, ids.get("eos"))
 
 
 def _end_entries(source: Source, ends: list[int], eos: int | None) -> Metadata:
@@ -64,14 +78,18 @@ def _end_entries(source: Source, ends: list[int], eos: int | None) -> Metadata:
     if eos is not None and eos not in ends:
         source.notes.append(
             f"the eos_token {spell(eos)} is not in the model's eos_token_id, so generation goes on past it, "
-            "as in transformers; llama.cpp stops there"
+            "as in transformers; `chat` and llama.cpp stop there"
         )
     return entries | {"eos_token_ids": Value(ValueType.ARRAY, ends, ValueType.INT32)}
 
 
-def _ids(config: Json, role: str, size: int) -> Iterator[int]:
+def _given(config: Json, role: str) -> list[Any]:
     given = config.get(f"{role}_token_id")
-    return (i for i in (given if isinstance(given, list) else [given]) if is_token_id(i) and i < size)
+    return given if isinstance(given, list) else [] if given is None else [given]
+
+
+def _ids(config: Json, role: str, size: int) -> Iterator[int]:
+    return (int(i) for i in _given(config, role) if type(i) in (int, float) and 0 <= i < size and i == int(i))
 
 
 def _framing(source: Source, definition: Json, settings: Json, ids: dict[str, int]) -> dict[str, list[int]]:
