@@ -182,7 +182,7 @@ def test_the_output_does_not_replace_the_text(source, text, tmp_path):
         ("--calibrate --imatrix x", "leave out --imatrix"),
         ("--calibrate -t BF16", "rounds nothing"),
         ("--calibrate --calibration-tokens 0", "cannot calibrate on 0"),
-        ("--calibration-text nowhere.txt", "not a file"),
+        ("--calibration-text nowhere.txt", "does not exist"),
         ("--target-size 90", "counts bytes, so add a unit, as in 90MB"),
         ("--target-bpw nan", "positive number"),
         ("--target-bpw 5 --target-size 1MB", "one of them"),

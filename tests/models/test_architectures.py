@@ -131,6 +131,7 @@ def test_smollm2_equals_the_reference_converter():
     set_when_writing = {"general.file_type": 32, "general.quantization_version": 2}
     epsilon = "llama.attention.layer_norm_rms_epsilon"
     ours[epsilon] = float(np.float32(ours[epsilon]))
+    assert ours.pop("tokenizer.ggml.eos_token_ids") == "1 items"
     assert ours["general.license"] == "apache-2.0"
     from_the_card = re.compile(r"general\.(license|base_model|tags|languages)")  # the reference had no card
     assert {k: v for k, v in ours.items() if not from_the_card.match(k)} | set_when_writing == golden[

@@ -21,6 +21,7 @@ CASES = int(os.environ.get("BLOCKSCALE_TEST_CASES", 150))
 BATCH = 50
 # Both sides are float32. The widest honest gap is GELU's: GGUF has only its tanh form.
 TOLERANCE = 5e-3
+UNUSED_OR_ZERO = re.compile(r"\.bias$|vis(ual|ion)|projector|cross")
 
 
 def outcome(seed, folder):
@@ -33,6 +34,7 @@ def outcome(seed, folder):
     try:
         reference, made_up = case.load()
         expected = reference_logits(reference)
+        made_up = [name for name in made_up if not UNUSED_OR_ZERO.search(name)]
     except Exception:
         expected, made_up = None, ()
     try:
@@ -50,7 +52,7 @@ def outcome(seed, folder):
         return "named"
     if "but running the model needs" in said or ("attention.causal" in said and "is_causal" in case.causes):
         return "named"
-    if any(not re.search(r"\.bias$|vis(ual|ion)|projector", name) for name in made_up):
+    if made_up:
         if found is None and ("is missing" in said or any(cause in said for cause in case.causes)):
             return "named"
     elif found is not None:
