@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from measuring import TARGET_HEADER, THREADS, at_most, print_table, run_blockscale
 from variants import Variants
@@ -17,24 +18,33 @@ from variants import Variants
 import blockscale
 from blockscale.planning.presets import PRESETS
 
+
+class Chunks(NamedTuple):
+    number: int
+    context: int
+
+
 CALIBRATED = {"calibrated": "`--calibrate`", "91.73MB": "`--target-size 91.73MB`"}
-CHUNKS, CHUNKS_OF_A_PRESET = 12, 2
+# The fork runs ROCm types slowly on a CPU, so the presets get few tokens.
+FOR_CALIBRATED, FOR_A_PRESET = Chunks(12, 512), Chunks(2, 128)
 
 
-def in_the_fork(program: str, file: Path, text: Path, chunks: int) -> float | None:
+def in_the_fork(program: str, file: Path, text: Path, chunks: Chunks) -> float | None:
     """None if it does not load the file."""
-    command = [program, "-m", file, "-f", text, "-c", 512, "-b", 512, "--chunks", chunks, "-t", THREADS]
+    command = [program, "-m", file, "-f", text, "--chunks", chunks.number, "-t", THREADS]
+    command += "-c", chunks.context, "-b", chunks.context
     for _ in range(5):  # it can exit before its last lines are written
         done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
         if done.returncode:
             return None
-        if found := re.search(rf"\[{chunks}\]([\d.]+),", done.stdout):
+        if found := re.search(rf"\[{chunks.number}\]([\d.]+),", done.stdout):
             return float(found[1])
     sys.exit(f"{program} gave no perplexity for {file}")
 
 
-def compared(what: str, program: str, file: Path, text: Path, chunks: int, target: float) -> tuple:
-    output = run_blockscale("eval", file, "--text", text, "--chunks", chunks, "--json").output
+def compared(what: str, program: str, file: Path, text: Path, chunks: Chunks, target: float) -> tuple:
+    options = "--chunks", chunks.number, "-c", chunks.context, "--json"
+    output = run_blockscale("eval", file, "--text", text, *options).output
     ours, theirs = json.loads(output.splitlines()[0])["ppl"], in_the_fork(program, file, text, chunks)
     if theirs is None:
         return what, f"{ours:.3f}", "does not load it", "", "", "**no**"
@@ -43,11 +53,11 @@ def compared(what: str, program: str, file: Path, text: Path, chunks: int, targe
 
 def rows(program: str, text: Path, variants: Variants, scratch: Path) -> Iterator[tuple]:
     for name, label in CALIBRATED.items():
-        yield compared(f"In the fork: {label}", program, variants.made(name), text, CHUNKS, 0.5)
+        yield compared(f"In the fork: {label}", program, variants.made(name), text, FOR_CALIBRATED, 0.5)
     for preset in PRESETS:
         options = {"imatrix": variants.made("imatrix"), "force": True}
         (file,) = blockscale.quantize_model(variants.base, scratch / "preset.gguf", preset, **options).files
-        yield compared(f"`{preset}`", program, file, text, CHUNKS_OF_A_PRESET, 2)
+        yield compared(f"`{preset}`", program, file, text, FOR_A_PRESET, 2)
 
 
 if __name__ == "__main__":
