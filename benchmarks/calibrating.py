@@ -14,6 +14,7 @@ use_two_threads()
 from synthetic import checkpoint, gguf
 from variants import PURE, TOKENS, Variants
 
+from blockscale.backends.cpu.device import Cpu
 from blockscale.calibration.estimate import estimate
 from blockscale.models.source import open_model
 
@@ -44,7 +45,8 @@ def against_imatrix(variants: Variants) -> Iterator[tuple]:
 def estimate_for_27b() -> str:
     model = open_model(checkpoint("qwen35-27b", hollow=True))
     needs = [
-        estimate(model, THREADS, TOKENS, *case) for case in ((False, False), (False, True), (True, False))
+        estimate(model, Cpu(THREADS), TOKENS, *case)
+        for case in ((False, False), (False, True), (True, False))
     ]
     given, target, writing = (
         f"{seconds / 3600:.0f} hours and {size / 1e9:.0f} GB" for seconds, size in needs

@@ -15,7 +15,8 @@ import llama_cpp
 import numpy as np
 from synthetic import MEDIUM, SMALL, gguf
 
-from blockscale.backends.cpu.runner import Runner
+from blockscale.backends.cpu.device import Cpu
+from blockscale.backends.runner import Runner
 from blockscale.evaluation.squares import collect_squares
 from blockscale.models.source import open_model
 from blockscale.progress import Observer
@@ -118,7 +119,7 @@ def imatrix_row(name: str) -> tuple:
 
     def collecting_rate() -> float:
         start = time.perf_counter()
-        collect_squares(Runner(open_model(path)), chunks, Observer())
+        collect_squares(Runner(open_model(path), Cpu(THREADS)), chunks, Observer())
         return chunks.size / (time.perf_counter() - start)
 
     own, peer = median_rates([collecting_rate, partial(prefill_rate, Theirs(path), 512)], 3)

@@ -8,12 +8,14 @@ from pydoc_data.topics import topics
 from typing import NamedTuple
 
 import numpy as np
+from measuring import THREADS
 
+from blockscale.backends.cpu.device import Cpu
+from blockscale.backends.runner import Runner
 from blockscale.evaluation.chunks import read_chunks
 from blockscale.evaluation.scores import evaluate
 from blockscale.models.source import open_model
 from blockscale.progress import Observer
-from blockscale.runtime.engine import load_engine
 from blockscale.tokenizer.tokenizer import Tokenizer
 
 CONTEXT, CHUNKS_OF_A_KIND = 512, 40  # 30,600 scored tokens in all
@@ -55,9 +57,9 @@ def judged_chunks(model: str | Path, prose: Path) -> np.ndarray:
 
 def judge(base: Path, files: Mapping[str, Path], prose: Path) -> dict[str, Divergences]:
     """As `blockscale eval` does."""
-    engines = {name: load_engine(file) for name, file in files.items()}
-    scores = evaluate(list(engines.values()), judged_chunks(base, prose), load_engine(base), Observer())
-    found = {name: scores[engine] for name, engine in engines.items()}
+    source, *runners = (Runner(open_model(file), Cpu(THREADS)) for file in (base, *files.values()))
+    scores = evaluate(runners, judged_chunks(base, prose), source, Observer())
+    found = {name: scores[runner] for name, runner in zip(files, runners, strict=True)}
     return {
         name: Divergences(s.kld.chunk_means, s.kld_distribution.percentile(99.9)) for name, s in found.items()
     }

@@ -10,9 +10,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from blockscale.array_api import Array as Array
 from blockscale.simd.buffers import aligned_bytes
 
-Array = Any  # a NumPy array or a torch tensor
 DTypeLike = Any  # a NumPy or torch dtype, or its name
 
 FLOAT_NAMES = ("float32", "float16", "bfloat16")

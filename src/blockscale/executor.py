@@ -45,3 +45,13 @@ class Threads:
                 yield in_flight.popleft().result()
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+class InTurn:
+    """On the caller's thread."""
+
+    def check_inputs(self, paths: Sequence[Path]) -> None:
+        pass
+
+    def map(self, work: Callable[[Item], Outcome], items: Iterable[Item]) -> Generator[Outcome]:
+        yield from map(work, items)

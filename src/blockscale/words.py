@@ -1,4 +1,9 @@
-"""Sizes, counts, lists and names, for people to read."""
+"""Sizes, counts, lists and names, as people read and write them."""
+
+import re
+from decimal import Decimal
+
+from blockscale.errors import BlockscaleError
 
 
 def format_size(nbytes: float) -> str:
@@ -10,6 +15,17 @@ def format_size(nbytes: float) -> str:
         if nbytes < 999.95:
             return f"{nbytes:.1f} {unit}"
     return f"{nbytes / 1000:.1f} TB"
+
+
+def parse_size(size: str | int) -> int:
+    """Bytes, from a count or from text such as 45GB (powers of 1000) or 1.5GiB (powers of 1024)."""
+    match = re.fullmatch(r"\s*([0-9]{1,20}(?:\.[0-9]+)?)\s*(?:([KMGT])(I)?)?B?\s*", str(size).upper())
+    if match:
+        number, prefix, binary = match.groups()
+        power = "KMGT".index(prefix) + 1 if prefix else 0
+        if count := int(Decimal(number) * (1024 if binary else 1000) ** power):
+            return count
+    raise BlockscaleError(f"{size!r} is not a size; write a positive one such as 45GB or 500MiB")
 
 
 def axis_unit(largest: float) -> tuple[str, float]:

@@ -7,7 +7,7 @@ from tiny_models import save_tiny_model
 
 from blockscale.backends.cpu.caches import Caches
 from blockscale.backends.cpu.passes import Pass
-from blockscale.backends.cpu.weights import Weights
+from blockscale.backends.cpu.weights import PackedWeights
 from blockscale.calibration.tensors import HeldTensor
 from blockscale.files.model import Model
 from blockscale.formats import F32
@@ -21,7 +21,7 @@ def test_any_program_gives_the_references_values(seed):
     tensors = [
         HeldTensor(name, x.shape, F32, x.reshape(-1, x.shape[-1])) for name, x in model.tensors.items()
     ]
-    weights, expected = Weights(Model("random", {}, tensors, []), 1), model.eager(model.tensors)
+    weights, expected = PackedWeights(Model("random", {}, tensors, []), 1), model.eager(model.tensors)
     for size in (len(TOKENS), 1):
         recorded = Pass(model.traces, weights, Caches(model.traces, 1, len(TOKENS)), size, size)
         found = [

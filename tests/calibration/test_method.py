@@ -4,23 +4,42 @@ import numpy as np
 import pytest
 from tiny_models import MODELS, TOKENS, reference_logits, save_tiny_model
 
-from blockscale.backends.cpu.runner import Runner
+from blockscale.array_api import on_host
+from blockscale.backends.choice import open_device
+from blockscale.backends.cpu.device import Cpu
+from blockscale.backends.runner import Runner
+from blockscale.backends.tensors import read_floats
 from blockscale.calibration.fitting.folding import run_and_fold
 from blockscale.calibration.fitting.rounding import Hessian, plain_factor, round_rows
 from blockscale.calibration.sizing.budget import Choice, best_mix, smallest_mix
-from blockscale.calibration.tensors import read_floats
 from blockscale.evaluation.layerwise import Streams, walk
 from blockscale.formats import BLOCK_FORMATS, Q4_0, Q6_0_ROCMFPX, Q8_0
 from blockscale.formats.uniform import UniformFormat
 from blockscale.models.source import open_model
+from blockscale.progress import Observer
 from blockscale.runtime.engine import Engine
 
 
+@pytest.fixture(params=["cpu", "torch"])
+def device(request):
+    return open_device(request.param, 1, Observer())
+
+
+def rounded_on(device, weights, fmt, x=None):
+    """The bytes, the loss and the factor, for inputs `x`, or else without feedback."""
+    if x is None:
+        factor = plain_factor(weights.shape[1])
+    else:
+        factor = Hessian(device.put((x.T @ x).astype(np.float32)), len(x), device.algebra).factor(fmt)
+    data, loss = round_rows(device.put(weights), fmt, factor, device.algebra)
+    return on_host(data), loss, factor
+
+
 @pytest.mark.parametrize("name", [name for name in MODELS if "vision" not in name])
-def test_folding_changes_the_weights_and_not_the_function(name, tmp_path):
+def test_folding_changes_the_weights_and_not_the_function(name, device, tmp_path):
     expected = reference_logits(save_tiny_model(name, tmp_path))
     model = open_model(tmp_path)
-    runner = Runner(model, 1)
+    runner = Runner(model, device)
     before, tensors = dict(runner.weights.tensors), runner.weights.tensors
     for trace, (streams,) in walk(
         Streams.embedded(runner, np.random.default_rng(1).integers(0, 300, (2, 64)))
@@ -34,36 +53,35 @@ def test_folding_changes_the_weights_and_not_the_function(name, tmp_path):
         for own in (name for name in changed if name.endswith("weight")):
             old, new = (read_floats(t, 0, t.rows) for t in (before[own], tensors[own]))
             assert not np.allclose(old, new, rtol=0.01), own
-    engine = Engine(replace(model, tensors=list(tensors.values())), 1)
+    engine = Engine(replace(model, tensors=list(tensors.values())), Cpu(1))
     found = engine.logits(engine.session(len(TOKENS)).feed(TOKENS))
     np.testing.assert_allclose(found, expected, atol=0.01 * expected.std())
 
 
 @pytest.mark.parametrize("fmt", BLOCK_FORMATS, ids=lambda fmt: fmt.name)
-def test_rounding_gives_valid_blocks_with_the_reported_loss_and_beats_plain(fmt):
+def test_rounding_gives_valid_blocks_with_the_reported_loss_and_beats_plain(fmt, device):
     random = np.random.default_rng(0)
     x = random.normal(size=(4096, 64)) @ random.normal(size=(64, 512)) + 2 * random.normal(size=(4096, 512))
     x *= random.lognormal(0, 0.5, 512)
     weights = random.normal(0, 0.1, (21, 512)).astype(np.float32)
-    factor = Hessian((x.T @ x).astype(np.float32), len(x)).factor(fmt)
-    rounded = round_rows(weights, fmt, factor)
-    assert not fmt.invalid_blocks(rounded.data).any()
+    data, reported, factor = rounded_on(device, weights, fmt, x)
+    assert not fmt.invalid_blocks(data).any()
 
-    error = (weights - fmt.decode(rounded.data)).astype(np.float64)
-    loss = (np.square(error[:, factor.order] @ factor.feedback) * factor.costs).sum()
-    assert rounded.loss == pytest.approx(loss, rel=1e-3)
+    error = (weights - fmt.decode(data)).astype(np.float64)
+    loss = (np.square(error[:, factor.order] @ on_host(factor.feedback)) * factor.costs).sum()
+    assert reported == pytest.approx(loss, rel=1e-3)
     plain = weights - fmt.decode(fmt.encode(weights))
     assert np.square(x @ error.T).sum() < 0.6 * np.square(x @ plain.T).sum()
 
 
 @pytest.mark.parametrize("fmt", BLOCK_FORMATS, ids=lambda fmt: fmt.name)
-def test_eight_tokens_for_256_columns_with_some_dead(fmt):
+def test_eight_tokens_for_256_columns_with_some_dead(fmt, device):
     random = np.random.default_rng(0)
     x = random.normal(size=(8, 256)).astype(np.float32)
     x[:, 32:64] = x[:, ::7] = 0
     weights = random.normal(0, 0.1, (16, 256)).astype(np.float32)
     weights[3] = 0
-    data = round_rows(weights, fmt, Hessian(x.T @ x, len(x)).factor(fmt)).data
+    data = rounded_on(device, weights, fmt, x)[0]
     assert not fmt.invalid_blocks(data).any()
     assert abs(fmt.decode(data)[3]).max() < 1e-3
     error, plain = (weights - fmt.decode(own) for own in (data, fmt.encode(weights)))
@@ -115,9 +133,9 @@ class LopsidedFormat(UniformFormat):
     [*BLOCK_FORMATS, LopsidedFormat("lopsided", -1, 32, Q8_0.fields, 32, 8, False)],
     ids=lambda fmt: fmt.name,
 )
-def test_without_feedback_each_weight_takes_the_nearest_level_of_the_record(fmt):
+def test_without_feedback_each_weight_takes_the_nearest_level_of_the_record(fmt, device):
     weights = np.random.default_rng(0).normal(0, 0.1, (16, 256)).astype(np.float32)
-    levels, scales, offsets = fmt.split(fmt.blocks(round_rows(weights, fmt, plain_factor(256)).data))
+    levels, scales, offsets = fmt.split(fmt.blocks(rounded_on(device, weights, fmt)[0]))
     assert set(np.unique(levels)) <= set(fmt.codebook)
     groups = weights.reshape(*scales.shape, -1) - (0 if offsets is None else offsets[..., None])
     usable = np.array([level for level in fmt.codebook if level > (-32 if fmt == Q6_0_ROCMFPX else -128)])

@@ -1,12 +1,17 @@
 """The rounding kernel against its reference, and the factorisation against LAPACK in float64."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from feedback_reference import expected_groups
 
-from blockscale.calibration.fitting.cholesky import cholesky, solve
+from blockscale.array_api import on_host
+from blockscale.backends.choice import open_device
+from blockscale.backends.cpu.cholesky import cholesky, solve
 from blockscale.calibration.fitting.rounding import Hessian, round_rows
 from blockscale.formats import BLOCK_FORMATS, Q4_0_ROCMFP4, Q4_K
+from blockscale.progress import Observer
 
 
 def correlated(columns):
@@ -16,18 +21,24 @@ def correlated(columns):
     return (x.T @ x).astype(np.float32)
 
 
-def assert_follows_the_reference(fmt):
+def assert_follows_the_reference(fmt, device_name="cpu"):
+    device = open_device(device_name, 1, Observer())
     weights = np.random.default_rng(1).normal(0, 0.1, (19, 512)).astype(np.float32)
-    factor = Hessian(correlated(512), 1024).factor(fmt)
-    found = fmt.decode(round_rows(weights, fmt, factor).data)[:, factor.order]
+    factor = Hessian(device.put(correlated(512)), 1024, device.algebra).factor(fmt)
+    rounded = round_rows(device.put(weights), fmt, factor, device.algebra)
+    found, factor = (
+        fmt.decode(on_host(rounded.data))[:, factor.order],
+        replace(factor, feedback=on_host(factor.feedback)),
+    )
     expected = expected_groups(weights[:, factor.order], fmt, factor, found)
     agrees = np.isclose(found, expected, rtol=0, atol=1e-6).reshape(-1, fmt.group_size).all(axis=1)
     assert (~agrees).sum() <= 3  # of 304 or more: float32 may settle a near tie the other way
 
 
 @pytest.mark.parametrize("fmt", BLOCK_FORMATS, ids=lambda fmt: fmt.name)
-def test_the_kernel_follows_the_reference(fmt):
-    assert_follows_the_reference(fmt)
+@pytest.mark.parametrize("device", ["cpu", "torch"])
+def test_the_kernel_follows_the_reference(fmt, device):
+    assert_follows_the_reference(fmt, device)
 
 
 @pytest.mark.parametrize("fmt", [Q4_0_ROCMFP4, Q4_K], ids=lambda fmt: fmt.name)

@@ -16,6 +16,7 @@ from piping import piped
 from quantizing import add_byte_tokenizer, runnable_parts, write_model
 from tiny_tokenizers import byte_level_tokenizer
 
+from blockscale.backends.cpu.device import Cpu
 from blockscale.calibration.options import Options
 from blockscale.calibration.text.chunks import _Encoder, calibration_chunks, with_sampler
 from blockscale.calibration.text.documents import read_passages
@@ -54,7 +55,7 @@ def model(tmp_path_factory):
 
 def chunks_of(model, length=64, **options):
     heard = Warnings()
-    return *calibration_chunks(model, Options(**options), length, 1, heard), heard.messages
+    return *calibration_chunks(model, Options(**options), length, Cpu(1), heard), heard.messages
 
 
 def spelled(chunk):

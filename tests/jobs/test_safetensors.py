@@ -17,7 +17,8 @@ from torchao.prototype.mx_formats.mx_tensor import MXTensor
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
 
 from blockscale import BlockscaleError, quantize_model
-from blockscale.backends.cpu.runner import Runner
+from blockscale.backends.cpu.device import Cpu
+from blockscale.backends.runner import Runner
 from blockscale.calibration.fitting.folding import run_and_fold
 from blockscale.evaluation.layerwise import Streams
 from blockscale.files.safetensors.checkpoint import open_checkpoint
@@ -189,7 +190,7 @@ def test_norms_stored_as_one_plus_w_lose_nothing_to_folding(saved, out, calibrat
 def test_a_folded_norm_has_values_that_the_checkpoint_holds(saved, out):
     source = LinearCheckpoint(saved("gemma3"), None)
     planner = FolderPlanner(source, scheme_named("NVFP4"), Destination(out), True, None)
-    runner = Runner(replace(planner.model, tensors=list(planner.to_fit(planner.job())[1].values())), 1)
+    runner = Runner(replace(planner.model, tensors=list(planner.to_fit(planner.job())[1].values())), Cpu(1))
     _, changed = run_and_fold(runner.structure.body[0], Streams.embedded(runner, np.arange(64)[None]))
     assert "blk.0.attn_norm.weight" in changed
     stored = torch.from_numpy(runner.weights.tensors["blk.0.attn_norm.weight"].read(0, 1)) - 1

@@ -11,7 +11,8 @@ from eager_ops import EagerOps
 from tiny_models import TOKENS, edit_json, edit_weights, save_tiny_model, values_of
 
 import blockscale
-from blockscale.backends.cpu.runner import Runner
+from blockscale.backends.cpu.device import Cpu
+from blockscale.backends.runner import Runner
 from blockscale.calibration.fitting.folding import run_and_fold
 from blockscale.evaluation.layerwise import Streams, walk
 from blockscale.models import architectures
@@ -57,7 +58,7 @@ def test_it_converts_and_runs(source, tmp_path):
 
 def test_folding_leaves_its_function_unchanged(source):
     model = open_model(source)
-    runner, changed = Runner(model, 1), set()
+    runner, changed = Runner(model, Cpu(1)), set()
     for trace, (streams,) in walk(Streams.embedded(runner, np.array([TOKENS]))):
         after, names = run_and_fold(trace, streams)
         streams.arrays = after.arrays

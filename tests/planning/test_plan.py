@@ -13,8 +13,9 @@ from quantizing import exit_code, gaussian, runnable_parts, types, write_imatrix
 from blockscale import BlockscaleError, quantize_model
 from blockscale.files.gguf.reader import read_gguf
 from blockscale.planning.presets import find_preset
-from blockscale.planning.recipe import parse_override, parse_size
+from blockscale.planning.recipe import parse_override
 from blockscale.progress import Observer
+from blockscale.words import parse_size
 
 DENSE, MOE = GOLDEN / "dense.gguf", GOLDEN / "moe.gguf"
 

@@ -5,6 +5,7 @@ import torch
 from tiny_ggufs import save_tiny_gguf
 
 from blockscale import BlockscaleError, LanguageModel
+from blockscale.backends.cpu.device import Cpu
 from blockscale.files.gguf.reader import read_gguf
 from blockscale.files.model import Value, ValueType
 from blockscale.runtime.engine import Engine
@@ -26,7 +27,7 @@ def labelled(saved, stop=None, **settings):
     model.metadata |= {f"general.sampling.{key}": Value(types[type(v)], v) for key, v in settings.items()}
     if stop:
         model.metadata["tokenizer.blockscale.stop_strings"] = Value(ValueType.ARRAY, stop, ValueType.STRING)
-    return LanguageModel(Engine(model))
+    return LanguageModel(Engine(model, Cpu(2)))
 
 
 def everything_written(model, **options):
@@ -97,10 +98,12 @@ def test_a_misspelt_keyword_gets_a_list_of_the_right_ones(saved):
 
 def test_chat_stops_at_an_end_token_that_the_list_lacks(saved):
     model, chat = read_gguf(saved[1]), [{"role": "user", "content": PROMPT}]
-    prompt = LanguageModel(Engine(model)).tokenize(f"user:{PROMPT}<|endoftext|>assistant:", special=True)
-    first = int(LanguageModel(Engine(model)).logits(prompt)[-1].argmax())
+    prompt = LanguageModel(Engine(model, Cpu(2))).tokenize(
+        f"user:{PROMPT}<|endoftext|>assistant:", special=True
+    )
+    first = int(LanguageModel(Engine(model, Cpu(2))).logits(prompt)[-1].argmax())
     model.metadata["tokenizer.ggml.eos_token_id"] = Value(ValueType.UINT32, first)
-    changed = LanguageModel(Engine(model))
+    changed = LanguageModel(Engine(model, Cpu(2)))
     written, reply = (
         changed.generate(prompt, max_tokens=1, top_k=1),
         changed.chat(chat, max_tokens=1, top_k=1),

@@ -14,7 +14,8 @@ from tiny_models import MODELS, TOKENS, MtpHead, edit_json, edit_weights, refere
 
 import blockscale
 from blockscale import BlockscaleError
-from blockscale.backends.cpu.runner import Runner
+from blockscale.backends.cpu.device import Cpu
+from blockscale.backends.runner import Runner
 from blockscale.evaluation.layerwise import Streams, walk
 from blockscale.evaluation.squares import collect_squares
 from blockscale.files.gguf.reader import read_gguf
@@ -172,7 +173,7 @@ def test_an_overflow_in_a_late_chunk_keeps_the_statistics_so_far(tmp_path):
     embedding = model.model.embed_tokens.weight.detach().clone()
     embedding[400] = torch.inf
     edit_weights(tmp_path, {"model.embed_tokens.weight": embedding})
-    runner, heard = Runner(open_model(tmp_path)), Warnings()
+    runner, heard = Runner(open_model(tmp_path), Cpu(2)), Warnings()
     clean = collect_squares(runner, np.array([TOKENS]), heard)
     assert not heard.messages
     spoiled = collect_squares(runner, np.array([TOKENS, [400] * len(TOKENS)]), heard)
@@ -195,7 +196,7 @@ def test_damaged_models_are_refused(tmp_path):
         model = read_gguf(path)
         model.metadata[key] = Value(ValueType.UINT32, value)
         with pytest.raises(BlockscaleError, match=message):
-            Engine(model)
+            Engine(model, Cpu(2))
     tensor = next(tensor for tensor in read_gguf(path).tensors if tensor.name == "blk.1.ffn_up.weight")
     with path.open("r+b") as file:
         file.seek(tensor.offset + tensor.nbytes - 1)

@@ -9,7 +9,8 @@ from tiny_models import TOKENS
 
 from blockscale import BlockscaleError
 from blockscale.backends.cpu import graph
-from blockscale.backends.cpu.runner import Runner
+from blockscale.backends.cpu.device import Cpu
+from blockscale.backends.runner import Runner
 from blockscale.evaluation.squares import collect_squares
 from blockscale.files.gguf.reader import read_gguf
 from blockscale.files.model import Value, ValueType
@@ -34,7 +35,7 @@ def edited(path, settings):
 
 
 def squares(model):
-    return collect_squares(Runner(model), np.array([TOKENS[:2]]), Observer())
+    return collect_squares(Runner(model, Cpu(2)), np.array([TOKENS[:2]]), Observer())
 
 
 @pytest.mark.parametrize("use", [Engine, squares])
@@ -66,7 +67,7 @@ def test_a_matrix_whose_rows_hold_one_value(path):
     model = read_gguf(path)
     next(tensor for tensor in model.tensors if tensor.name == "blk.0.ssm_out.weight").shape += (1,)
     with pytest.raises(BlockscaleError, match="has shape"):
-        Engine(model)
+        Engine(model, Cpu(2))
 
 
 def test_an_announced_mtp_head_may_be_absent(path):

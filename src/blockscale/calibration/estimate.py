@@ -7,40 +7,34 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from blockscale.backends.choice import GPU_HINT
+from blockscale.backends.device import Device
 from blockscale.calibration.sizing.survey import MIDDLE_SPANS, PROBE_TOKENS
 from blockscale.files.model import Model
 from blockscale.models.architecture import network_for
 from blockscale.models.ops import Parameter
 from blockscale.models.structure import Structure
-from blockscale.ops.matmul import product
 
 # Roughly as seen on SmolLM2-135M, in forward passes at the rate of a float32 matmul.
 _PASSES_TO_FIT, _PASSES_TO_WRITE, _TOKENS_TO_SURVEY = 9.0, 4.0, 100_000
 _BASE_BYTES = 300e6
 _STREAMS_PER_SPAN = 8
+_SQUARES_AT_ONCE = 3  # a matrix's moments, their damped copy, and its factor
+_LONG_SECONDS = 900
 
 
 def estimate(
-    model: Model, threads: int, tokens: int, writes_text: bool, surveys: bool
+    model: Model, device: Device, tokens: int, writes_text: bool, surveys: bool
 ) -> tuple[float, float]:
-    """Seconds and bytes."""
+    """Seconds, and the bytes of a run on the CPU."""
     structure = Structure(network_for(model))
-    products = [node for trace in structure.sublayers for node in trace.nodes if node.is_product]
-    # A routing is as wide as the number of experts that a token uses.
-    active = sum(
-        node.shape[0] * node.operands[0].shape[0] * (node.routing.shape[0] if node.routing else 1)
-        for node in products
-    )
     token_passes = tokens * (_PASSES_TO_FIT + _PASSES_TO_WRITE * writes_text) + _TOKENS_TO_SURVEY * surveys
-    seconds = 2 * active * token_passes / _flops_per_second(threads)
+    seconds = 2 * structure.multiply_adds * token_passes / device.persist(lambda: _flops_per_second(device))
 
     by_layer: Counter[int] = Counter()
     for trace in structure.sublayers:
         by_layer[trace.sublayer.layer] += _count(trace.matrices)
-    tables, widest = (
-        _count({*structure.tables, *structure.head.matrices}),
-        max(own.operands[0].shape[0] for own in products),
-    )
+    tables, widest = _count({*structure.tables, *structure.head.matrices}), _widest_input(structure)
     streams = 3 * tokens + surveys * 2 * PROBE_TOKENS * _STREAMS_PER_SPAN * (MIDDLE_SPANS + 2)
     width = sum(stream.shape[0] for stream in structure.head.inputs)
     working = max(6 * max(by_layer.values()) + 16 * widest**2, 4 * tables)
@@ -52,15 +46,31 @@ def _count(matrices: Iterable[Parameter]) -> int:
     return sum(math.prod(matrix.shape) for matrix in matrices)
 
 
-def _flops_per_second(threads: int) -> float:
-    a, times = np.ones((768, 768), np.float32), []
+def _widest_input(structure: Structure) -> int:
+    return max(matrix.shape[-1] for trace in structure.sublayers for matrix in trace.matrices)
+
+
+def least_device_bytes(structure: Structure) -> int:
+    """What no smaller batch can save: the squares of the widest input, and a correction beside them."""
+    widest, width = _widest_input(structure), sum(stream.shape[0] for stream in structure.head.inputs)
+    return 4 * widest * (_SQUARES_AT_ONCE * widest + 2 * width)
+
+
+def _flops_per_second(device: Device) -> float:
+    """A GPU needs a larger product to show its rate. A sum that comes down waits for its end."""
+    size = 768 if device.name in ("cpu", "torch") else min(4096, device.limits.rows_to_round(4096))
+    a, algebra, times = device.put(np.ones((size, size), np.float32)), device.algebra, []
     for _ in range(4):
         start = time.perf_counter()
-        product(a, a, threads)
+        float(algebra.product(a, a)[0, 0])
         times.append(time.perf_counter() - start)
-    return 2 * len(a) ** 3 / min(times)
+    return 2 * size**3 / min(times)
 
 
-def describe(seconds: float, size: float) -> str:
+def describe(model: Model, device: Device, tokens: int, writes_text: bool, surveys: bool) -> str:
+    seconds, size = estimate(model, device, tokens, writes_text, surveys)
     duration = f"{seconds / 3600:.1f} hours" if seconds > 5400 else f"{max(1, round(seconds / 60))} min"
-    return f"calibration should take about {duration} and {size / 1e9:.1f} GB of memory"
+    if device.name != "cpu":  # reading and small launches come on top, and have not been measured
+        return f"calibrating with --device {device.name}, whose products alone should take about {duration}"
+    hint = f"; {GPU_HINT}" * (seconds > _LONG_SECONDS)
+    return f"calibration should take about {duration} and {size / 1e9:.1f} GB of memory{hint}"

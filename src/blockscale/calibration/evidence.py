@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from blockscale.backends.cpu.runner import Runner
+from blockscale.backends.device import Device
+from blockscale.backends.runner import Runner
 from blockscale.calibration.snapshot import Snapshot
 from blockscale.calibration.store import Store
 from blockscale.evaluation.divergence import mean_divergences
@@ -22,7 +23,7 @@ def compare(
     variants: Sequence[Mapping[str, LazyTensor]],
     chunks: np.ndarray,
     store: Store,
-    threads: int,
+    device: Device,
     observer: Observer,
 ) -> list[Divergence | None]:
     """Over the second half of each chunk, as `blockscale eval` scores it."""
@@ -30,7 +31,7 @@ def compare(
         models = source, *(replace(source, tensors=list(tensors.values())) for tensors in variants)
         snapshot = store.snapshot(_UNIT)
         base, *others = _through_bodies(
-            [Runner(model, threads) for model in models], chunks, snapshot, observer
+            [Runner(model, device) for model in models], chunks, snapshot, observer
         )
         record = [
             (own.value, own.error, own.count) if own.count and np.isfinite(own.value) else None
@@ -49,7 +50,9 @@ def _through_bodies(
     (done, saved, _), depth = snapshot.load(), len(runners[0].structure.body)
     observer.started("Checking", done, depth + 1)
     everyone = {
-        label: Streams(runner, chunks, saved.pop(label)) if done else Streams.embedded(runner, chunks)
+        label: Streams.restored(runner, chunks, saved.pop(label))
+        if done
+        else Streams.embedded(runner, chunks)
         for label, runner in zip(map(str, range(len(runners))), runners, strict=True)
     }
     for number in range(done, depth):

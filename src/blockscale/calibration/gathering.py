@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from blockscale.backends.device import Device
 from blockscale.calibration.held_warnings import HoldingWarnings
 from blockscale.calibration.options import Options
 from blockscale.calibration.provenance import provenance_of
@@ -46,20 +47,24 @@ class Gatherer:
         wanted = {fmt.name for fmt in self.options.types}
         return self.options.has_target and not (found and wanted <= set(found.surveyed))
 
-    def gather(self, store: Store | None, threads: int, executor: Executor, observer: Observer) -> Statistics:
+    def gather(
+        self, store: Store | None, device: Device, executor: Executor, observer: Observer
+    ) -> Statistics:
         """A dry run has no store."""
         found = self._resumed(store) if store else self.kept
         writing, survey = (store.snapshot(stage) if store else Snapshot() for stage in ("text", "survey"))
         if found is None:
-            found = self._from_text(threads, observer, writing)
+            found = self._from_text(device, observer, writing)
         else:
             for warning in found.warnings:
                 observer.warned(warning)
         self._keep(found, store)
         writing.discard()
         if self.needs_survey(found):
-            types = self.options.types
-            costs = Survey(self.model, types, threads, executor, observer).measure(found.chunks, survey)
+            types, chunks = self.options.types, found.chunks
+            costs = device.persist(
+                lambda: Survey(self.model, types, device, executor, observer).measure(chunks, survey)
+            )
             found = replace(found, costs=costs, surveyed=[fmt.name for fmt in types])
             self._keep(found, store)
             survey.discard()
@@ -83,10 +88,10 @@ class Gatherer:
                 store.clear()
         return kept or own
 
-    def _from_text(self, threads: int, observer: Observer, snapshot: Snapshot) -> Statistics:
+    def _from_text(self, device: Device, observer: Observer, snapshot: Snapshot) -> Statistics:
         model, options, network = self.model, self.options, network_for(self.model)
         length, holding = min(CHUNK_LENGTH, network.context_length, options.tokens), HoldingWarnings(observer)
-        fitting, held_out = calibration_chunks(model, options, length, threads, holding, snapshot)
+        fitting, held_out = calibration_chunks(model, options, length, device, holding, snapshot)
         chunks = with_sampler(model, fitting) if options.text else fitting
         for own in (chunks, held_out):
             network.checked_tokens(own)

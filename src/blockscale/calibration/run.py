@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from threadpoolctl import threadpool_limits
 
-from blockscale.calibration.estimate import describe, estimate
+from blockscale.backends.device import Device
+from blockscale.calibration.estimate import describe, least_device_bytes
 from blockscale.calibration.evidence import compare
 from blockscale.calibration.findings import Findings
 from blockscale.calibration.fitting.sequential import Fitter
@@ -38,7 +39,7 @@ _TEXT_FLAGS = {"text": "calibration_text", "tokens": "calibration_tokens", "seed
 # These change no byte, or count by what they hold and not by how they are spelt.
 _NO_PART_OF_IDENTITY = {
     *("output", "tensor_type_file", "statistics", "save_mix", "report", *_TEXT_FLAGS.values()),
-    *("calibrate", "threads", "ray", "force", "observer"),
+    *("calibrate", "device", "threads", "ray", "force", "observer"),
 }
 
 
@@ -49,14 +50,14 @@ class Calibrator:
         planner: Planner,
         options: Options,
         executor: Executor,
-        threads: int,
+        device: Device,
         observer: Observer,
     ) -> None:
         """Refuses all that can be refused before any work."""
         self.observer = HoldingWarnings(observer)
-        self._model, self._options, self._executor, self._threads = planner.model, options, executor, threads
+        self._model, self._options, self._executor, self._device = planner.model, options, executor, device
         self._planner = planner
-        _check_runs(self._model)
+        device.limits.require(least_device_bytes(_checked_structure(self._model)))
         self._sizing = None
         if options.has_target and isinstance(planner, GgufPlanner):
             self._sizing = Sizing(planner, options)
@@ -67,7 +68,11 @@ class Calibrator:
         free = [part for part, flag in _TEXT_FLAGS.items() if flag not in given]
         self.gatherer = Gatherer(self._model, options, free)
         flags = {name: value for name, value in given.items() if name not in _NO_PART_OF_IDENTITY}
-        asked = ascii((flags, self.gatherer.provenance, [fmt.name for fmt in options.types]))
+        types, in_torch = (
+            [fmt.name for fmt in options.types],
+            device.name != "cpu",
+        )  # any GPU may go on for another
+        asked = ascii((flags, self.gatherer.provenance, types, in_torch))
         self.identity = hashlib.sha256(fingerprint(self.draft) + asked.encode()).digest()
         self.store = Store(planner.destination.path, self.identity)
 
@@ -97,10 +102,12 @@ class Calibrator:
     def fit(self, job: Job, statistics: Statistics) -> tuple[Job, Findings]:
         """The job with its fitted tensors, and how well they do."""
         choices, sources = self._planner.to_fit(job)
-        store, threads, observer = self.store, self._threads, self.observer
+        store, device, observer = self.store, self._device, self.observer
         model, planned = replace(self._model, tensors=list(sources.values())), {t.name: t for t in choices}
         with _one_lapack_thread():
-            fitted = Fitter(model, planned, store, threads, self._executor, observer).fit(statistics.chunks)
+            fitted = device.persist(
+                lambda: Fitter(model, planned, store, device, self._executor, observer).fit(statistics.chunks)
+            )
         if fitted.unreached:
             observer.warned(
                 f"no token reached {some_of(fitted.unreached)}, so plain rounding was used; try more text"
@@ -117,20 +124,22 @@ class Calibrator:
                 plainly_rounded(unfitted, {**sources, **fitted.tensors}),
                 plainly_rounded(choices, sources),
             )
-            calibrated, plain = compare(self._model, variants, statistics.held_out, store, threads, observer)
+            calibrated, plain = device.persist(
+                lambda: compare(self._model, variants, statistics.held_out, store, device, observer)
+            )
         curve = self._sizing.curve(statistics.costs, job.plan) if self._sizing else ()
         evidence = Calibration(statistics.chunks.size, calibrated, plain, curve)
         findings = Findings(statistics.costs, fitted.errors, evidence, observer.warnings)
         return self._planner.with_fitted(job, fitted.tensors, fitted.errors), findings
 
     def _gather(self, store: Store | None) -> Statistics:
-        return self.gatherer.gather(store, self._threads, self._executor, self.observer)
+        return self.gatherer.gather(store, self._device, self._executor, self.observer)
 
     def _tell_estimate(self) -> None:
         options, kept = self._options, self.gatherer.kept
         tokens, writes_text = kept.chunks.size if kept else options.tokens, not (options.text or kept)
         surveys = self.gatherer.needs_survey(kept)
-        self.observer.noted(describe(*estimate(self._model, self._threads, tokens, writes_text, surveys)))
+        self.observer.noted(describe(self._model, self._device, tokens, writes_text, surveys))
 
     def _check_side_files(self) -> None:
         options, job = self._options, self.draft
@@ -142,14 +151,16 @@ class Calibrator:
                 raise BlockscaleError(f"{path} is a shard of the output; choose another name")
 
 
-def _check_runs(model: Model) -> None:
+def _checked_structure(model: Model) -> Structure:
     """Tracing refuses a tensor that is missing or misshapen, in the words of `blockscale run`."""
     try:
-        _ = Structure(network_for(model)).sublayers
+        structure = Structure(network_for(model))
+        _ = structure.sublayers
     except UnknownArchitectureError as error:
         raise BlockscaleError(
             f"{error.cause}, which calibration needs; use --imatrix with a file from llama-imatrix"
         ) from None
+    return structure
 
 
 @contextmanager

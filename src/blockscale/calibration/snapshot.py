@@ -10,6 +10,8 @@ from zipfile import BadZipFile
 
 import numpy as np
 
+from blockscale.array_api import Array, on_host
+
 _WORK_PER_SAVE = 20  # in the time that the last save took, so saving costs a twentieth at most
 
 
@@ -37,7 +39,7 @@ class Snapshot:
                 pass
         return Saved(0, {}, None)
 
-    def offer(self, steps: int, arrays: Mapping[str, Sequence[np.ndarray]], facts: Any = None) -> None:
+    def offer(self, steps: int, arrays: Mapping[str, Sequence[Array]], facts: Any = None) -> None:
         """A run's first offer is always taken, so even the shortest runs add up."""
         if not self._path or (start := time.monotonic()) < self._due:
             return
@@ -45,7 +47,7 @@ class Snapshot:
         draft = self._path.with_suffix(".draft")
         try:
             with draft.open("wb") as file:
-                flat = (array for own in arrays.values() for array in own)
+                flat = (on_host(array) for own in arrays.values() for array in own)
                 np.savez(file, *flat, contents=np.frombuffer(contents, np.uint8))
             draft.replace(self._path)
         except OSError:  # no room was set aside for it, and the run can do without

@@ -7,15 +7,11 @@ import numpy as np
 from blockscale.errors import BlockscaleError
 from blockscale.files.model import LazyTensor
 from blockscale.formats import Format
-from blockscale.kernels.codec import decode_rows, largest_magnitude
+from blockscale.kernels.codec import largest_magnitude
 from blockscale.planning.reading import finite_peak, read_values, slab_ranges
 
 _LARGEST_PLAUSIBLE = 65504  # float16's; trained weights are far below it
 _LARGEST_FOLDABLE = 1e35
-
-
-def read_floats(tensor: LazyTensor, start: int, stop: int) -> np.ndarray:
-    return decode_rows(tensor.read(start, stop), tensor.format)
 
 
 def check_weights(tensor: LazyTensor) -> None:

@@ -34,6 +34,13 @@ revision_option = click.option(
 _threads_option = partial(click.option, "--threads", metavar="N", help="[default: every available core]")
 threads_option = _threads_option(type=int)  # the job checks it
 loading_options = _together(revision_option, _threads_option(type=click.IntRange(1, 1024)))
+device_option = click.option(
+    "--device",
+    metavar="NAME",
+    default="cpu",
+    show_default=True,
+    help="Where to run the model: cpu, auto, cuda[:N] (AMD too), mps, xpu or torch.",
+)
 generation_options = _together(
     click.option("-n", "--max-tokens", type=COUNT, metavar="N", help="[default: until the model stops]"),
     _sampling_option("--temperature", "--temp", type=float, metavar="T", help="0 is greedy.", usual=0.8),

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from blockscale.backends.cpu.device import Cpu
 from blockscale.cli.progress import shown_progress
 from blockscale.cli.text import say, warn
 from blockscale.files.model import Model
@@ -12,6 +13,7 @@ from blockscale.runtime.engine import Engine
 from blockscale.runtime.generation import Generation
 from blockscale.runtime.language_model import LanguageModel
 from blockscale.runtime.sampling import Sampling
+from blockscale.simd.threads import thread_count
 from blockscale.words import printable
 
 # Control characters but for tab and line feed, and the marks that reorder text.
@@ -27,7 +29,7 @@ def generation_keywords(options: dict[str, Any]) -> dict[str, Any]:
 
 def load_model(opened: Model, context: int | None, threads: int | None) -> LanguageModel:
     with shown_progress(quiet_seconds=1) as observer:
-        model = LanguageModel(Engine(opened, threads, observer), context)
+        model = LanguageModel(Engine(opened, Cpu(thread_count(threads)), observer), context)
     show_remarks(model.notes, opened)
     return model
 

@@ -5,46 +5,58 @@ from functools import cached_property
 
 import numpy as np
 
-from blockscale.backends.cpu.runner import Runner
+from blockscale.array_api import Array, beside, namespace, on_host
+from blockscale.backends.device import Algebra
+from blockscale.backends.runner import Runner
 from blockscale.evaluation.layerwise import Streams
 from blockscale.evaluation.tallies import Mean
-from blockscale.ops import reductions
 
-_SLICE_LOGITS = 2**22
 _FEWEST_TOKENS = 16  # in a slice, however large the vocabulary: each slice reads the whole head
 
 
 class Prediction:
-    def __init__(self, logits: np.ndarray) -> None:
-        self.log_probabilities = reductions.log_softmax(logits, -1)
+    """The distributions stay on the device. What comes down is a number for each token."""
+
+    def __init__(self, logits: Array, algebra: Algebra) -> None:
+        self._algebra, self._xp, self._logs = algebra, namespace(logits), algebra.log_softmax(logits)
 
     @cached_property
     def top(self) -> np.ndarray:
-        return self.log_probabilities.argmax(axis=-1)
+        return on_host(self._logs.argmax(axis=-1))
 
     @cached_property
-    def probabilities(self) -> np.ndarray:
-        return np.exp(self.log_probabilities)
+    def _probabilities(self) -> Array:
+        return self._xp.exp(self._logs)
+
+    def surprise(self, tokens: np.ndarray) -> np.ndarray:
+        """Minus the log-probability of each; NaN where any token's is not finite."""
+        rows, columns = (beside(self._logs, own) for own in (np.arange(len(tokens)), tokens))
+        return np.where(
+            np.isfinite(self._algebra.row_sums(self._logs)), -on_host(self._logs[rows, columns]), np.nan
+        )
 
     def divergence_from(self, base: "Prediction") -> np.ndarray:
         """Each token's KL divergence. This uses up the log-probabilities, unless they are the base's."""
-        terms = self.log_probabilities
+        terms = self._logs
         if self is base:
             return np.zeros(len(terms))
-        np.subtract(base.log_probabilities, terms, out=terms)
-        terms *= base.probabilities
-        return np.maximum(reductions.sum(terms, -1), 0)  # rounding can leave it just below
+        self._xp.subtract(base._logs, terms, out=terms)
+        terms *= base._probabilities
+        return np.maximum(self._algebra.row_sums(terms), 0)  # rounding can leave it just below
 
 
 def predictions(
-    runners: Sequence[Runner], hidden: Sequence[np.ndarray]
+    runners: Sequence[Runner], hidden: Sequence[Array]
 ) -> Iterator[tuple[slice, int, Prediction, Prediction]]:
     """For each slice of the tokens and each runner's number: its prediction, and the first runner's."""
-    step = max(_FEWEST_TOKENS, _SLICE_LOGITS // max(runner.network.vocabulary_size for runner in runners))
+    device = runners[0].device
+    step = max(
+        _FEWEST_TOKENS, device.limits.logits // max(runner.network.vocabulary_size for runner in runners)
+    )
     for first in range(0, len(hidden[0]), step):
         part = slice(first, first + step)
         for number, (runner, own) in enumerate(zip(runners, hidden, strict=True)):
-            prediction = Prediction(runner.logits(own[part]))
+            prediction = Prediction(runner.logits(own[part]), device.algebra)
             if number == 0:
                 base = prediction
             yield part, number, prediction, base
@@ -73,8 +85,9 @@ def _divergences(base: Streams, others: Sequence[Streams], first: int) -> tuple[
     everyone = [base, *others]
     for streams in everyone:
         streams.advance(streams.runner.structure.to_hidden)
-    usable = np.isfinite(base.arrays[0]).all(axis=2) & (np.arange(base.chunks.shape[1]) >= first)
-    hidden = [streams.arrays.pop()[usable] for streams in everyone]
+    is_finite = on_host(namespace(base.arrays[0]).isfinite(base.arrays[0]).all(axis=2))
+    usable = is_finite & (np.arange(base.chunks.shape[1]) >= first)
+    hidden = [own[beside(own, usable)] for own in (streams.arrays.pop() for streams in everyone)]
     found = np.empty((len(everyone), usable.sum()))
     with np.errstate(invalid="ignore"):
         for part, number, own, reference in predictions([streams.runner for streams in everyone], hidden):

@@ -1,21 +1,23 @@
 """Chunks of text through one sublayer at a time, so that only that sublayer's weights are in memory."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from blockscale.backends.cpu.caches import Caches
-from blockscale.backends.cpu.runner import Runner
+from blockscale.array_api import Array
+from blockscale.backends.choice import GPU_HINT
+from blockscale.backends.runner import Runner
 from blockscale.models.tracer import Node, Trace
 from blockscale.progress import Observer
 
-_BATCH = 512
+_LONG_RUN = 5e13  # multiply-adds for each thread: half an hour or more
 
-Batch = tuple[int, slice]  # a chunk, and some of its positions
+Batch = tuple[slice, slice]  # some chunks, and some of their positions
 # Is shown a value's [tokens, width], which is valid during the call, and if it is routed, for which expert.
-Watcher = Callable[[np.ndarray, int | None], None]
+Watcher = Callable[[Array, int | None], None]
 
 
 @dataclass
@@ -24,27 +26,42 @@ class Streams:
 
     runner: Runner
     chunks: np.ndarray  # [chunks, length] of token ids
-    arrays: list[np.ndarray]  # each [chunks, length, width]
+    arrays: list[Array]  # each [chunks, length, width]
 
     @staticmethod
     def embedded(runner: Runner, chunks: np.ndarray) -> "Streams":
         return Streams(runner, chunks, []).after(runner.structure.embedding)
 
     def copy(self) -> "Streams":
-        return replace(self, arrays=[array.copy() for array in self.arrays])
+        arrays = [self.runner.device.stream(own.shape) for own in self.arrays]
+        for new, old in zip(arrays, self.arrays, strict=True):
+            new[...] = self.runner.device.put(old)
+        return replace(self, arrays=arrays)
+
+    @staticmethod
+    def restored(runner: Runner, chunks: np.ndarray, saved: list[np.ndarray]) -> "Streams":
+        return Streams(runner, chunks, saved).copy()
+
+    def values(self, batch: Batch) -> list[Array]:
+        """Each stream's [tokens, width], on the device."""
+        return [self.runner.device.put(own[batch]).reshape(-1, own.shape[2]) for own in self.arrays]
 
     def batches(self, trace: Trace) -> Iterator[tuple[Batch, list[Any]]]:
         """The trace's outputs for each batch, which are valid until the next."""
-        length = self.chunks.shape[1]
-        caches, passes = Caches([trace], 1, length), {}
-        for number, ids in enumerate(self.chunks):
-            for first in range(0, length, _BATCH):
-                tokens = min(_BATCH, length - first)
-                if tokens not in passes:
-                    passes[tokens] = self.runner.record([trace], caches, tokens, tokens)
-                batch, positions = (number, slice(first, first + tokens)), np.arange(first, first + tokens)
-                inputs = (array[batch] for array in self.arrays)
-                yield batch, passes[tokens](*inputs, ids=ids[positions], positions=positions)
+        device, (count, length) = self.runner.device, self.chunks.shape
+        at_once, run = map(min, device.limits.tokens(trace, length), (max(count, 1), length))
+        caches, passes = device.caches([trace], at_once, length), {}
+        for number, first in itertools.product(range(0, count, at_once), range(0, length, run)):
+            batch = slice(number, number + at_once), slice(first, first + run)
+            ids = self.chunks[batch]
+            if ids.shape not in passes:
+                passes[ids.shape] = self.runner.record([trace], caches, ids.size, ids.shape[1])
+            sequences, places = np.indices(ids.shape).reshape(2, -1)
+            inputs = self.values(batch)
+            yield (
+                batch,
+                passes[ids.shape](*inputs, ids=ids.ravel(), sequences=sequences, positions=first + places),
+            )
 
     def after(self, trace: Trace, watchers: Mapping[Node, Watcher] = {}) -> "Streams":
         return replace(self, arrays=self._run(trace, watchers, [], Observer()))
@@ -59,21 +76,21 @@ class Streams:
         self.after(replace(trace, outputs=()), watchers)
 
     def _run(
-        self, trace: Trace, watchers: Mapping[Node, Watcher], spare: Sequence[np.ndarray], observer: Observer
-    ) -> list[np.ndarray]:
+        self, trace: Trace, watchers: Mapping[Node, Watcher], spare: Sequence[Array], observer: Observer
+    ) -> list[Array]:
         shapes = [(*self.chunks.shape, *value.shape) for value in trace.outputs]
         fits = shapes == [array.shape for array in spare]
-        arrays = list(spare) if fits else [np.empty(shape, np.float32) for shape in shapes]
+        arrays = list(spare) if fits else [self.runner.device.stream(shape) for shape in shapes]
         wanted = [*trace.outputs, *watchers, *{value.routing for value in watchers if value.routing}]
         for batch, results in self.batches(trace.giving(*wanted)):
             values = dict(zip(wanted, results, strict=True))
             for array, output in zip(arrays, trace.outputs, strict=True):
-                array[batch] = values[output]
+                array[batch] = values[output].reshape(array[batch].shape)
             for value, watcher in watchers.items():
                 x = values[value]
                 for expert, own in values[value.routing].by_expert(x) if value.routing else [(None, x)]:
                     watcher(own, expert)
-            observer.advanced(len(self.chunks[batch]))
+            observer.advanced(self.chunks[batch].size)
         return arrays
 
 
@@ -97,8 +114,20 @@ def walk(*groups: Streams, mtp: bool = False) -> Iterator[tuple[Trace, Sequence[
         yield from through(traces, paired)
 
 
-def through_body(runner: Runner, chunks: np.ndarray) -> Streams:
+def through_body(runner: Runner, chunks: np.ndarray, observer: Observer | None = None) -> Streams:
     streams = Streams.embedded(runner, chunks)
     for trace, _ in walk(streams):
-        streams.advance(trace)
+        streams.advance(trace, observer=observer)
     return streams
+
+
+def chunks_in_a_pass(runner: Runner, length: int, copies: float = 1) -> int:
+    """So that this many copies of their streams stay within the device's limit."""
+    width = sum(stream.shape[0] for stream in runner.structure.head.inputs)
+    return max(1, int(runner.device.limits.pass_bytes / (4 * copies * length * width)))
+
+
+def mention_a_gpu(runners: Sequence[Runner], tokens: int, observer: Observer) -> None:
+    device, work = runners[0].device, tokens * sum(runner.structure.multiply_adds for runner in runners)
+    if device.name == "cpu" and work > _LONG_RUN * device.threads:
+        observer.noted(f"this is a long run for a CPU; {GPU_HINT}")

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from blockscale.array_api import Array, copied
+from blockscale.backends.runner import Runner
 from blockscale.errors import BlockscaleError
 from blockscale.evaluation.divergence import predictions
+from blockscale.evaluation.layerwise import chunks_in_a_pass, mention_a_gpu, through_body
 from blockscale.evaluation.tallies import Distribution, Mean
-from blockscale.ops import reductions
 from blockscale.progress import Observer
-from blockscale.runtime.engine import Engine
 
 _LARGEST_EXPONENT = 700  # of e, in float64
 
@@ -31,40 +32,64 @@ class Score:
 
 
 def evaluate(
-    engines: Sequence[Engine], chunks: np.ndarray, base: Engine | None, observer: Observer
-) -> dict[Engine, Score]:
-    """The engines' scores and the base's, on the second half of each row of `chunks`.
+    runners: Sequence[Runner], chunks: np.ndarray, base: Runner | None, observer: Observer
+) -> dict[Runner, Score]:
+    """The runners' scores and the base's, on the second half of each row of `chunks`. They share a device.
 
-    An engine that is given more than once, or is also the base, runs once.
+    A runner that is given more than once, or is also the base, runs once.
     """
-    scores = {engine: Score() for engine in filter(None, (base, *engines))}
-    distinct, size = list(scores), chunks.shape[1]
-    for engine in engines:
-        if base and engine.network.vocabulary_size != base.network.vocabulary_size:
+    scores = {runner: Score() for runner in filter(None, (base, *runners))}
+    distinct, (count, size), done = list(scores), chunks.shape, 0
+    for runner in distinct:
+        runner.network.check_context(size)
+        chunks = runner.network.checked_tokens(chunks)
+        if base and runner.network.vocabulary_size != base.network.vocabulary_size:
             raise BlockscaleError(
-                f"{engine.model.name} predicts {engine.network.vocabulary_size:,} tokens and the base "
+                f"{runner.model.name} predicts {runner.network.vocabulary_size:,} tokens and the base "
                 f"{base.network.vocabulary_size:,}; give the model that it was made from as the base"
             )
-    sessions = [engine.session(size) for engine in distinct]
-    observer.started("evaluating", 0, len(chunks))
-    for index, chunk in enumerate(chunks):
-        for session in sessions:
-            session.reset()
-        hidden, targets = (
-            [session.feed(chunk)[size // 2 : -1] for session in sessions],
-            chunk[size // 2 + 1 :],
-        )
-        for part, number, own, reference in predictions(distinct, hidden):
-            score, logs = scores[distinct[number]], own.log_probabilities
-            if not np.isfinite(reductions.sum(logs, -1)).all():
-                raise BlockscaleError(
-                    f"{distinct[number].model.name} gives a NaN or Inf in chunk {index + 1}; "
-                    "try `blockscale inspect --check`"
-                )
-            score.nll.add(-logs[np.arange(len(logs)), targets[part]], index)
-            if base:
-                score.same_top.add(own.top == reference.top, index)
-                score.kld.add(kld := own.divergence_from(reference), index)
-                score.kld_distribution.add(kld)
-        observer.advanced(1)
+    mention_a_gpu(distinct, chunks.size, observer)
+    steps = size * sum(len(runner.structure.body) for runner in distinct)
+
+    def score_the_rest() -> None:
+        nonlocal done
+        observer.started("evaluating", done * steps, count * steps)
+        while done < count:
+            some = chunks[done:][: chunks_in_a_pass(distinct[0], size, 1 + len(distinct) / 2)]
+            for runner, figures in zip(distinct, _measure(distinct, some, bool(base), observer), strict=True):
+                for index, (nll, same_top, kld) in enumerate(figures, done):
+                    if not np.isfinite(nll).all():
+                        raise BlockscaleError(
+                            f"{runner.model.name} gives a NaN or Inf in chunk {index + 1}; "
+                            "try `blockscale inspect --check`"
+                        )
+                    scores[runner].nll.add(nll, index)
+                    if base:
+                        scores[runner].same_top.add(same_top, index)
+                        scores[runner].kld.add(kld, index)
+                        scores[runner].kld_distribution.add(kld)
+            done += len(some)
+
+    distinct[0].device.persist(score_the_rest)
     return scores
+
+
+def _measure(runners: Sequence[Runner], chunks: np.ndarray, compares: bool, observer: Observer) -> np.ndarray:
+    """[runner, chunk, figure, token]: surprise, whether the top token is the first runner's, and KLD."""
+    half = chunks.shape[1] // 2
+
+    def scored_states(runner: Runner) -> Array:
+        streams = through_body(runner, chunks, observer)
+        streams.advance(runner.structure.to_hidden)
+        return copied(streams.arrays[0][:, half:-1]).reshape(-1, streams.arrays[0].shape[2])
+
+    targets = chunks[:, half + 1 :].ravel()
+    found = np.zeros((len(runners), 3, len(targets)), np.float32)
+    with np.errstate(invalid="ignore"):
+        for part, number, own, reference in predictions(runners, list(map(scored_states, runners))):
+            found[number, 0, part] = own.surprise(targets[part])
+            if compares:
+                found[number, 1:, part] = own.top == reference.top, own.divergence_from(reference)
+    for runner in runners:
+        runner.weights.unload()
+    return found.reshape(len(runners), 3, len(chunks), -1).swapaxes(1, 2)

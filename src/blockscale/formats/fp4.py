@@ -5,9 +5,10 @@ from typing import Literal
 
 import numpy as np
 
+from blockscale.array_api import Array, look_up
 from blockscale.formats import rocm
 from blockscale.formats.arithmetic import F, row_weights, total
-from blockscale.formats.packing import codes_for, pack_planes, unpack_planes
+from blockscale.formats.packing import codes_for, pack_planes, places_in, unpack_planes
 from blockscale.formats.record import BlockFormat
 
 LEVELS = rocm.signed(0, 1, 2, 3, 4, 6, 8, 12)
@@ -41,18 +42,16 @@ class Fp4Format(BlockFormat):
     def invalid_blocks(self, data: np.ndarray) -> np.ndarray:
         return (self.blocks(data)["scales"] == 255).any(axis=1) & self.power_of_two_scales
 
-    def split(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray, None]:
+    def split(self, blocks: Array) -> tuple[Array, Array, None]:
         codes = unpack_planes(blocks["codes"], 4, self.group_size // 2)
-        return np.array(LEVELS, np.int16)[codes], self.scale_values[blocks["scales"]], None
+        return look_up(np.array(LEVELS, np.int16), codes), look_up(self.scale_values, blocks["scales"]), None
 
-    def from_codes(self, codes: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    def from_codes(self, codes: Array, scales: Array) -> Array:
         """Block records from E2M1 codes [blocks, block size] and scale bytes [blocks, groups]."""
         return self.join(codes=pack_planes(codes, 4, self.group_size // 2), scales=scales)
 
-    def assemble(
-        self, levels: np.ndarray, scales: np.ndarray, offsets: np.ndarray, units: np.ndarray
-    ) -> np.ndarray:
-        scale_bytes = np.searchsorted(self.scale_values[: self.last_scale + 1], scales)
+    def assemble(self, levels: Array, scales: Array, offsets: Array, units: Array) -> Array:
+        scale_bytes = places_in(self.scale_values[: self.last_scale + 1], scales)
         return self.from_codes(codes_for(levels, LEVELS), scale_bytes)
 
     def encode_blocks(self, x: np.ndarray, importance: np.ndarray | None, search: bool) -> np.ndarray:

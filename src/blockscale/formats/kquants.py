@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from blockscale.array_api import Array, cast, namespace
 from blockscale.formats.arithmetic import F, peak, round_even, total
 from blockscale.formats.fitting import (
     NEGLIGIBLE,
@@ -35,16 +36,17 @@ class AffineKFormat(BlockFormat):
     def level_range(self) -> tuple[int, int]:
         return 0, 2**self.bits - 1
 
-    def split(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def split(self, blocks: Array) -> tuple[Array, Array, Array]:
         codes = unpack_planes(blocks["codes"], 4, 32)
         if self.bits == 5:
             codes |= unpack_planes(blocks["high"], 1, 32) << 4
         # Groups 0..3 have a byte each for a and b. Groups 4..7 have a nibble of the last four
         # bytes, and the two spare bits of those first bytes.
-        first_a, first_b, nibbles = np.split(blocks["scales"], 3, axis=1)
-        a = np.hstack([first_a & 63, (nibbles & 15) | (first_a >> 6 << 4)])
-        b = np.hstack([first_b & 63, (nibbles >> 4) | (first_b >> 6 << 4)])
-        return codes, blocks["d"].astype(F) * a, -(blocks["dmin"].astype(F) * b)
+        first_a, first_b, nibbles = (blocks["scales"][:, start : start + 4] for start in (0, 4, 8))
+        xp = namespace(codes)
+        a = xp.hstack([first_a & 63, (nibbles & 15) | (first_a >> 6 << 4)])
+        b = xp.hstack([first_b & 63, (nibbles >> 4) | (first_b >> 6 << 4)])
+        return codes, cast(blocks["d"], "float32") * a, -(cast(blocks["dmin"], "float32") * b)
 
     def encode_blocks(self, x: np.ndarray, importance: np.ndarray | None, search: bool) -> np.ndarray:
         top = 2**self.bits - 1
@@ -66,18 +68,14 @@ class AffineKFormat(BlockFormat):
         codes = np.where(step == 0, codes, round_even((groups + shift) / step).clip(0, top))
         return self.from_codes(codes.reshape(-1, 256), a, b, d, dmin)
 
-    def assemble(
-        self, levels: np.ndarray, scales: np.ndarray, offsets: np.ndarray, units: np.ndarray
-    ) -> np.ndarray:
+    def assemble(self, levels: Array, scales: Array, offsets: Array, units: Array) -> Array:
         d, dmin = units[:, :1], units[:, 1:]
-        return self.from_codes(levels, np.rint(scales / d), np.rint(-offsets / dmin), d, dmin)
+        return self.from_codes(levels, (scales / d).round(), (-offsets / dmin).round(), d, dmin)
 
-    def from_codes(
-        self, codes: np.ndarray, a: np.ndarray, b: np.ndarray, d: np.ndarray, dmin: np.ndarray
-    ) -> np.ndarray:
-        codes, a, b = (v.astype(np.uint8) for v in (codes, a, b))
+    def from_codes(self, codes: Array, a: Array, b: Array, d: Array, dmin: Array) -> Array:
+        codes, a, b = (cast(v, "uint8") for v in (codes, a, b))
         first_a, first_b = (v[:, :4] | (v[:, 4:] >> 4 << 6) for v in (a, b))
-        packed_scales = np.hstack([first_a, first_b, (a[:, 4:] & 15) | (b[:, 4:] << 4)])
+        packed_scales = namespace(a).hstack([first_a, first_b, (a[:, 4:] & 15) | (b[:, 4:] << 4)])
         high = pack_planes(codes >> 4, 1, 32)
         return self.join(d=d, dmin=dmin, scales=packed_scales, high=high, codes=pack_planes(codes, 4, 32))
 
@@ -95,21 +93,19 @@ class SymmetricKFormat(BlockFormat):
     scale_bits = 8
     level_range = (-32, 31)
 
-    def split(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray, None]:
+    def split(self, blocks: Array) -> tuple[Array, Array, None]:
         codes = unpack_planes(blocks["codes"], 4, 64) | unpack_planes(blocks["high"], 2, 32) << 4
-        return codes - 32, blocks["d"].astype(F) * blocks["scales"], None
+        return codes - 32, cast(blocks["d"], "float32") * blocks["scales"], None
 
-    def from_codes(self, codes: np.ndarray, scales: np.ndarray, d: np.ndarray) -> np.ndarray:
+    def from_codes(self, codes: Array, scales: Array, d: Array) -> Array:
         """Block records from stored codes [blocks, 256], group scales [blocks, 16] and `d`."""
-        codes = codes.astype(np.uint8)
+        codes = cast(codes, "uint8")
         return self.join(
             codes=pack_planes(codes, 4, 64), high=pack_planes(codes >> 4, 2, 32), scales=scales, d=d
         )
 
-    def assemble(
-        self, levels: np.ndarray, scales: np.ndarray, offsets: np.ndarray, units: np.ndarray
-    ) -> np.ndarray:
-        return self.from_codes(levels + self.zero_point, np.rint(scales / units[:, :1]), units[:, :1])
+    def assemble(self, levels: Array, scales: Array, offsets: Array, units: Array) -> Array:
+        return self.from_codes(levels + self.zero_point, (scales / units[:, :1]).round(), units[:, :1])
 
     def encode_blocks(self, x: np.ndarray, importance: np.ndarray | None, search: bool) -> np.ndarray:
         w = x * x if importance is None else np.broadcast_to(importance, x.shape)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from blockscale.array_api import Array, cast, contiguous, namespace
 from blockscale.errors import BlockscaleError
 
 Field = tuple[str, str, int]  # name, dtype, count
@@ -63,9 +64,18 @@ class Format:
     def columns_in(self, row_bytes: int) -> int:
         return row_bytes // self.block_bytes * self.block_size
 
-    def blocks(self, data: np.ndarray) -> np.ndarray:
-        """The stored bytes as a flat array of records."""
-        return np.ascontiguousarray(data).reshape(-1).view(np.uint8).view(self.layout)
+    def blocks(self, data: Array) -> Any:
+        """The stored bytes as a flat array of records. torch has none, so it gets a tensor for each field."""
+        xp, flat = namespace(data), contiguous(data).reshape(-1)
+        if xp is np:
+            return flat.view(np.uint8).view(self.layout)
+        parts = flat.reshape(-1, self.block_bytes).split(
+            [self.layout[i].itemsize for i in range(len(self.fields))], 1
+        )
+        return {
+            name: part.view(getattr(xp, dtype))
+            for (name, dtype, _), part in zip(self.fields, parts, strict=True)
+        }
 
     def typed(self, data: np.ndarray) -> np.ndarray:
         """Rows of stored bytes as floats, if that is what they are."""
@@ -107,6 +117,7 @@ class BlockFormat(Format):
     """A type that we encode. A value is `level * scale + offset`; a group shares scale and offset.
 
     The methods are the reference: slow, and written to be read. The kernels must give their bytes.
+    `decode`, `split` and `assemble` also serve on a device, so they keep to the array API.
     """
 
     group_size: int
@@ -151,31 +162,30 @@ class BlockFormat(Format):
             blocks = self.encode_blocks(x, importance if self.uses_importance(search) else None, search)
         return blocks.view(np.uint8).reshape(len(x), self.row_bytes(x.shape[1]))
 
-    def decode(self, data: np.ndarray) -> np.ndarray:
+    def decode(self, data: Array) -> Array:
         """[rows, row bytes] to [rows, columns] of float32."""
         with np.errstate(all="ignore"):
             levels, scales, offsets = self.split(self.blocks(data))
-            values = levels.reshape(-1, self.groups, self.group_size).astype(np.float32) * scales[..., None]
+            values = cast(levels.reshape(-1, self.groups, self.group_size), "float32")
+            values *= scales[..., None]
             if offsets is not None:
                 values += offsets[..., None]
         return values.reshape(len(data), self.columns_in(data.shape[1]))
 
-    def join(self, **fields: np.ndarray) -> np.ndarray:
-        """Block records from one array per field, each with a row per block."""
-        blocks = np.empty(len(next(iter(fields.values()))), self.layout)
-        for name, _, count in self.fields:
-            blocks[name] = fields[name].reshape(-1, count)
-        return blocks
+    def join(self, **fields: Array) -> Array:
+        """Block records, or in torch their bytes, from one array per field, each with a row per block."""
+        xp = namespace(fields["codes"])
+        parts = (cast(fields[name], dtype).reshape(-1, count) for name, dtype, count in self.fields)
+        data = xp.concat([contiguous(part).view(xp.uint8) for part in parts], axis=1)
+        return self.blocks(data) if xp is np else data
 
     def encode_blocks(self, x: np.ndarray, importance: np.ndarray | None, search: bool) -> np.ndarray:
         raise NotImplementedError
 
-    def assemble(
-        self, levels: np.ndarray, scales: np.ndarray, offsets: np.ndarray, units: np.ndarray
-    ) -> np.ndarray:
+    def assemble(self, levels: Array, scales: Array, offsets: Array, units: Array) -> Array:
         """The inverse of `split`, for values that the format can hold. `units` is a K block's d and dmin."""
         raise NotImplementedError
 
-    def split(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    def split(self, blocks: Array) -> tuple[Array, Array, Array | None]:
         """Integer levels [blocks, block size], then float32 scales and offsets [blocks, groups]."""
         raise NotImplementedError

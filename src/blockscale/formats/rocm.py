@@ -4,8 +4,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from blockscale.array_api import Array, look_up
 from blockscale.formats.arithmetic import F, reciprocal, round_away, row_weights, total
-from blockscale.formats.packing import codes_for, pack_planes, pack_stream, unpack_planes, unpack_stream
+from blockscale.formats.packing import (
+    codes_for,
+    pack_planes,
+    pack_stream,
+    places_in,
+    unpack_planes,
+    unpack_stream,
+)
 from blockscale.formats.record import BlockFormat
 
 LAST_SCALE = 126
@@ -41,10 +49,10 @@ class RocmFormat(BlockFormat):
         scales = self.blocks(data)["scales"]
         return np.maximum(scales[:, 0], scales[:, -1]) > LAST_SCALE
 
-    def split(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray, None]:
+    def split(self, blocks: Array) -> tuple[Array, Array, None]:
         packed = blocks["codes"]
         codes = unpack_planes(packed, 4, 16) if self.bits == 4 else unpack_stream(packed, self.bits)
-        return np.array(self.levels, np.int16)[codes], SCALES[blocks["scales"]], None
+        return look_up(np.array(self.levels, np.int16), codes), look_up(SCALES, blocks["scales"]), None
 
     def encode_blocks(self, x: np.ndarray, importance: np.ndarray | None, search: bool) -> np.ndarray:
         # A NaN or Inf spoils its group (and, weighted, its row) in the 4-bit types. The others skip it.
@@ -57,14 +65,10 @@ class RocmFormat(BlockFormat):
         scales = self.choose_scales(x, weights, search=self.bits != 8 or importance is not None)
         return self.from_codes(self.choose_codes(x, scales).reshape(-1, self.block_size), scales)
 
-    def assemble(
-        self, levels: np.ndarray, scales: np.ndarray, offsets: np.ndarray, units: np.ndarray
-    ) -> np.ndarray:
-        return self.from_codes(
-            codes_for(levels, self.levels), np.searchsorted(SCALES[: LAST_SCALE + 1], scales)
-        )
+    def assemble(self, levels: Array, scales: Array, offsets: Array, units: Array) -> Array:
+        return self.from_codes(codes_for(levels, self.levels), places_in(SCALES[: LAST_SCALE + 1], scales))
 
-    def from_codes(self, codes: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    def from_codes(self, codes: Array, scales: Array) -> Array:
         packed = pack_planes(codes, 4, 16) if self.bits == 4 else pack_stream(codes, self.bits)
         return self.join(codes=packed, scales=scales)
 

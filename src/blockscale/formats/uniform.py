@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from blockscale.array_api import Array, cast
 from blockscale.formats.arithmetic import F, first_min, peak, reciprocal, round_away, row_weights, truncate
 from blockscale.formats.fitting import WEIGHTED_TRIALS, fit_affine, fit_symmetric
 from blockscale.formats.packing import pack_planes, pack_stream, unpack_planes, unpack_stream
@@ -28,25 +29,24 @@ class UniformFormat(BlockFormat):
     def uses_importance(self, search: bool = False) -> bool:
         return self.bits != 8
 
-    def split(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-        d = blocks["d"].astype(F)
+    def split(self, blocks: Array) -> tuple[Array, Array, Array | None]:
+        d = cast(blocks["d"], "float32")
         if self.bits == 8:
-            return blocks["codes"].astype(np.int8), d, None
+            return cast(blocks["codes"], "int8"), d, None
         codes = unpack_planes(blocks["codes"], 4, 16)
         if self.bits == 5:
             codes |= unpack_stream(blocks["high"], 1) << 4
-        return (codes, d, blocks["m"].astype(F)) if self.affine else (codes - self.half, d, None)
+        return (codes, d, cast(blocks["m"], "float32")) if self.affine else (codes - self.half, d, None)
 
-    def from_codes(self, codes: np.ndarray, **scales: np.ndarray) -> np.ndarray:
+    def from_codes(self, codes: Array, **scales: Array) -> Array:
         """Block records from stored codes [blocks, 32], `d` and, if affine, `m`."""
-        codes = codes.astype(np.int32).astype(np.uint8)
+        codes = cast(cast(codes, "int32"), "uint8")
         if self.bits == 8:
             return self.join(codes=codes, **scales)
-        return self.join(codes=pack_planes(codes, 4, 16), high=pack_stream(codes >> 4, 1), **scales)
+        high = {"high": pack_stream(codes >> 4, 1)} if self.bits == 5 else {}
+        return self.join(codes=pack_planes(codes, 4, 16), **high, **scales)
 
-    def assemble(
-        self, levels: np.ndarray, scales: np.ndarray, offsets: np.ndarray, units: np.ndarray
-    ) -> np.ndarray:
+    def assemble(self, levels: Array, scales: Array, offsets: Array, units: Array) -> Array:
         return self.from_codes(levels if self.bits == 8 else levels + self.zero_point, d=scales, m=offsets)
 
     def encode_blocks(self, x: np.ndarray, importance: np.ndarray | None, search: bool) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from blockscale.backends.device import Device
 from blockscale.calibration.findings import Findings
 from blockscale.calibration.options import Options
 from blockscale.calibration.report.names import Names
@@ -29,12 +30,12 @@ class CalibratedRun:
         planner: Planner,
         options: Options,
         executor: Executor,
-        threads: int,
+        device: Device,
         observer: Observer,
     ) -> None:
         self._request, self._planner, self._options = request, planner, options
         self._executor, self._observer = executor, observer
-        self._calibrator = Calibrator(request, planner, options, executor, threads, observer)
+        self._calibrator = Calibrator(request, planner, options, executor, device, observer)
 
     def rehearse(self) -> Result:
         job = self._calibrator.rehearse()

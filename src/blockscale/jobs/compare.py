@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from blockscale.backends.choice import open_device
+from blockscale.backends.runner import Runner
 from blockscale.errors import BlockscaleError
 from blockscale.evaluation.chunks import read_chunks
 from blockscale.evaluation.scores import Score, evaluate
@@ -15,7 +17,6 @@ from blockscale.files.plain_text import checked_text
 from blockscale.models.source import open_model
 from blockscale.planning.inspect import tally
 from blockscale.progress import Observer
-from blockscale.runtime.engine import Engine
 from blockscale.tokenizer.tokenizer import Tokenizer
 
 Row = dict[str, Any]
@@ -33,9 +34,10 @@ def compare_models(
     revision: str | None,
     threads: int | None,
     observer: Observer,
+    device: str = "cpu",
 ) -> tuple[list[Row], Row | None]:
     """A row for each source, and the base's. The text is checked before any weights are read."""
-    text = checked_text(text)
+    text, chosen = checked_text(text), open_device(device, threads, observer)
     models = _opened([*filter(None, [base]), *sources], revision)
     for source, model in models.items():
         for note in model.notes:
@@ -43,12 +45,12 @@ def compare_models(
         for warning in model.warnings:
             observer.warned(f"{source}: {warning}")
     tokens = _shared_chunks(models, text, context, chunks, observer)
-    engines = {source: Engine(model, threads, observer) for source, model in models.items()}
-    for source, engine in engines.items():
-        if context > (trained := engine.network.context_length) and not engine.network.max_context:
+    runners = {source: Runner(model, chosen) for source, model in models.items()}
+    for source, runner in runners.items():
+        if context > (trained := runner.network.context_length) and not runner.network.max_context:
             observer.warned(f"{source} was trained on {trained:,} tokens, fewer than a chunk")
-    scores = evaluate([engines[source] for source in sources], tokens, engines.get(base or ""), observer)
-    rows = {source: _row(source, engine.model, scores[engine]) for source, engine in engines.items()}
+    scores = evaluate([runners[source] for source in sources], tokens, runners.get(base or ""), observer)
+    rows = {source: _row(source, runner.model, scores[runner]) for source, runner in runners.items()}
     shared: Row = {"context": context, "chunks": len(tokens)}
     if base:
         shared |= {"base": base, "base_ppl": rows[base]["ppl"]}

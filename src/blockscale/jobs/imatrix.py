@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from blockscale.backends.cpu.runner import Runner
+from blockscale.backends.choice import open_device
+from blockscale.backends.runner import Runner
 from blockscale.errors import BlockscaleError
 from blockscale.evaluation.chunks import read_chunks
 from blockscale.evaluation.squares import collect_squares
@@ -36,6 +37,7 @@ def make_imatrix(
     threads: int | None,
     force: bool,
     observer: Observer,
+    device: str = "cpu",
 ) -> Totals:
     """Write the sum of `in_files` and, given a source and a text, of what the model sees on that text."""
     text = text and checked_text(text)
@@ -44,7 +46,7 @@ def make_imatrix(
     for path in in_files:
         totals = _added(totals, read_totals(path, context), str(path))
     if source and text:
-        model = open_model(source, revision)
+        chosen, model = open_device(device, threads, observer), open_model(source, revision)
         check_destination(output, force=force, inputs=model.files)
         for note in model.notes:
             observer.noted(note)
@@ -57,7 +59,7 @@ def make_imatrix(
         tokens = read_chunks(
             Tokenizer(model), text, context, chunks, observer, skip=from_chunk, special=parse_special
         )
-        collected = collect_squares(Runner(model, threads), tokens, observer, process_output)
+        collected = collect_squares(Runner(model, chosen), tokens, observer, process_output)
         totals = _added(totals, replace(collected, datasets=[text.name]), source)
     for name, sums in list(totals.sums.items()):
         if not (sums <= np.finfo(np.float32).max).all():

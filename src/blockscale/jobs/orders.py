@@ -18,8 +18,9 @@ from blockscale.planning.gguf.planner import GgufPlanner
 from blockscale.planning.gguf.routing import Traits
 from blockscale.planning.job import Destination, Planner
 from blockscale.planning.presets import find_preset
-from blockscale.planning.recipe import Recipe, optional_format, parse_overrides, parse_size, read_overrides
+from blockscale.planning.recipe import Recipe, optional_format, parse_overrides, read_overrides
 from blockscale.planning.request import Request, expand_home, flag_of, optional_path
+from blockscale.words import parse_size
 
 _GGUF_ONLY = {
     *("pure", "imatrix", "tensor_type", "tensor_type_file", "token_embedding_type", "output_tensor_type"),

@@ -1,6 +1,7 @@
 """The main job: a hub id, a checkpoint folder or a GGUF in, and a quantized model out."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from blockscale.files.staging.destination import AlreadyExistsError
 from blockscale.files.staging.receipt import receipt_path
@@ -10,6 +11,9 @@ from blockscale.planning.result import Result
 from blockscale.progress import Observer
 from blockscale.simd.threads import thread_count
 from blockscale.writing.run import opened_executor, run_job
+
+if TYPE_CHECKING:
+    from blockscale.backends.device import Device
 
 
 @takes_fields_of(Request)
@@ -24,15 +28,29 @@ def quantize_model(request: Request) -> Result:
     """
     threads, order = thread_count(request.threads), _order_of(request)
     observer = request.observer or Observer()
+    device = _device_for(request, bool(order.calibration), observer)
     folder = None if request.dry_run else order.destination.path.parent
     with opened_executor(request.ray, threads, folder, observer) as executor:
         planner = order.open_source(executor)
-        if not order.calibration:
+        if not (order.calibration and device):
             return run_job(planner.job(), executor, observer, force=request.force, dry_run=request.dry_run)
         from blockscale.jobs.calibrated import CalibratedRun  # which brings SciPy and the runtime
 
-        run = CalibratedRun(request, planner, order.calibration, executor, threads, observer)
+        run = CalibratedRun(request, planner, order.calibration, executor, device, observer)
         return run.rehearse() if request.dry_run else run.complete()
+
+
+def _device_for(request: Request, calibrates: bool, observer: Observer) -> "Device | None":
+    if not calibrates and request.device == "cpu":
+        return None
+    from blockscale.backends.choice import open_device
+
+    device = open_device(request.device, request.threads, observer)
+    if not calibrates and device.name != "cpu":
+        observer.noted(
+            "--device serves calibration, and changes nothing without --calibrate or a size target"
+        )
+    return device
 
 
 def _order_of(request: Request) -> GgufOrder | FolderOrder:

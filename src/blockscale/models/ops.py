@@ -15,6 +15,8 @@ Value = Any
 Routing = Any
 Activation = Literal["gelu", "silu", "sigmoid"]
 
+L2_NORM_EPSILON = 1e-6  # of a scan's queries and keys
+
 
 class Parameter(NamedTuple):
     """A tensor that the model is known to have, in this shape."""

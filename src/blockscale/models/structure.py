@@ -33,6 +33,16 @@ class Structure:
         return [*self.body, *(trace for head in self.mtp_heads for trace in head)]
 
     @cached_property
+    def multiply_adds(self) -> int:
+        """Of the sublayers' matrices, for one token. A routing is as wide as the experts that it uses."""
+        return sum(
+            node.shape[0] * node.operands[0].shape[0] * (node.routing.shape[0] if node.routing else 1)
+            for trace in self.sublayers
+            for node in trace.nodes
+            if node.is_product
+        )
+
+    @cached_property
     def shared(self) -> set[str]:
         """The tensors that serve in more than one place."""
         nodes = (node for trace in (self.embedding, *self.sublayers, self.head) for node in trace.nodes)

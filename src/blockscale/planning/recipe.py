@@ -4,7 +4,6 @@ import io
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from decimal import Decimal
 from itertools import takewhile
 from pathlib import Path
 
@@ -103,14 +102,3 @@ def _items_of(line: str) -> list[str]:
         else:
             items.append([word])
     return ["".join(words) for words in items]
-
-
-def parse_size(size: str | int) -> int:
-    """Bytes, from a count or from text such as 45GB (powers of 1000) or 1.5GiB (powers of 1024)."""
-    match = re.fullmatch(r"\s*([0-9]{1,20}(?:\.[0-9]+)?)\s*(?:([KMGT])(I)?)?B?\s*", str(size).upper())
-    if match:
-        number, prefix, binary = match.groups()
-        power = "KMGT".index(prefix) + 1 if prefix else 0
-        if count := int(Decimal(number) * (1024 if binary else 1000) ** power):
-            return count
-    raise BlockscaleError(f"{size!r} is not a size; write a positive one such as 45GB or 500MiB")

@@ -53,6 +53,7 @@ class Request:
     ray: str | None = None
     dry_run: bool = False
     force: bool = False
+    device: str = "cpu"
     observer: Observer | None = None
 
     def given(self) -> dict[str, Any]:

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
-
+from blockscale.array_api import Array, namespace
 from blockscale.runtime.engine import Session
 
 # From a sequence's logits to its next token. None ends that sequence.
-Chooser = Callable[[np.ndarray], int | None]
+Chooser = Callable[[Array], int | None]
 
 
 def decode(
@@ -22,7 +21,8 @@ def decode(
         if all(len(own) == 1 for own in new):
             hidden = session.step([own[0] for own in new])
         else:
-            hidden = np.stack([session.feed(own, sequence)[-1] for sequence, own in enumerate(new)])
+            lasts = [session.feed(own, sequence)[-1:] for sequence, own in enumerate(new)]
+            hidden = namespace(lasts[0]).concat(lasts)
         chosen = {}
         for sequence, logits in zip(running, session.engine.logits(hidden[running]), strict=True):
             if (token := choosers[sequence](logits)) is not None:

@@ -6,13 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from blockscale.backends.cpu.caches import Caches
-from blockscale.backends.cpu.passes import Pass
-from blockscale.backends.cpu.runner import Runner
+from blockscale.array_api import Array, copied
+from blockscale.backends.cpu.device import Cpu
+from blockscale.backends.device import Device, Pass
+from blockscale.backends.runner import Runner
 from blockscale.errors import BlockscaleError
 from blockscale.files.model import Model
 from blockscale.models.source import open_model
 from blockscale.progress import Observer
+from blockscale.simd.threads import thread_count
 
 _BATCH = 256
 _PASSES_KEPT = 3
@@ -25,20 +27,20 @@ def load_engine(
     threads: int | None = None,
     observer: Observer | None = None,
 ) -> "Engine":
-    return Engine(open_model(source, revision), threads, observer)
+    return Engine(open_model(source, revision), Cpu(thread_count(threads)), observer)
 
 
 class Engine(Runner):
     """Loads and checks every weight. Sessions may run on different threads."""
 
-    def __init__(self, model: Model, threads: int | None = None, observer: Observer | None = None) -> None:
-        super().__init__(model, threads)
+    def __init__(self, model: Model, device: Device, observer: Observer | None = None) -> None:
+        super().__init__(model, device)
         structure, observer = self.structure, observer or Observer()
         self._of_thread = threading.local()
         self.traces = [structure.embedding, *structure.body, structure.to_hidden]
         matrices = [
-            *structure.tables,
             *(own for trace in (*structure.body, structure.head) for own in trace.matrices),
+            *structure.tables,  # last, since they have least need of a device's memory
         ]
         left = sum(tensor.nbytes for tensor in model.tensors)
         observer.started("loading", 0, left)
@@ -46,15 +48,15 @@ class Engine(Runner):
             self.weights.matrix(matrix)
             observer.advanced(size := self.weights.tensors[matrix.name].nbytes)
             left -= size
-        self.record(self.traces, Caches(self.traces, 1, 1), 1, 1)  # for the small tensors, and the kernels
+        self.record(self.traces, device.caches(self.traces, 1, 1), 1, 1)  # small tensors, and kernels
         observer.advanced(left)
 
-    def logits(self, hidden: np.ndarray) -> np.ndarray:
+    def logits(self, hidden: Array) -> Array:
         if hidden.shape != (1, *self.structure.to_logits.inputs[0].shape):
             return super().logits(hidden)
         if not hasattr(self._of_thread, "head"):  # recording it for every token would slow decoding by 2 %
             self._of_thread.head = self.record_head(1)
-        return self._of_thread.head(hidden)[0].copy()
+        return copied(self._of_thread.head(self.device.put(hidden))[0])
 
     def session(self, context: int, sequences: int = 1) -> "Session":
         self.network.check_context(context)
@@ -66,14 +68,14 @@ class Session:
 
     def __init__(self, engine: Engine, context: int, sequences: int) -> None:
         self.engine, self.context, self.lengths = engine, context, [0] * sequences
-        self._caches = Caches(engine.traces, sequences, context)
+        self._caches = engine.device.caches(engine.traces, sequences, context)
         self._passes: dict[tuple[int, int], Pass] = {}
 
-    def feed(self, tokens: Sequence[int] | np.ndarray, sequence: int = 0) -> np.ndarray:
+    def feed(self, tokens: Sequence[int] | np.ndarray, sequence: int = 0) -> Array:
         """Extend one sequence."""
         ids, start = self.engine.network.checked_tokens(tokens), self.lengths[sequence]
         self._check_room(start + len(ids))
-        hidden = np.empty((len(ids), *self.engine.traces[-1].outputs[0].shape), np.float32)
+        hidden = self.engine.device.stream((len(ids), *self.engine.traces[-1].outputs[0].shape))
         for first in range(0, len(ids), _BATCH):
             batch = ids[first : first + _BATCH]
             positions = np.arange(start + first, start + first + len(batch))
@@ -83,16 +85,16 @@ class Session:
             self.lengths[sequence] += len(batch)
         return hidden
 
-    def step(self, tokens: Sequence[int] | np.ndarray) -> np.ndarray:
+    def step(self, tokens: Sequence[int] | np.ndarray) -> Array:
         """Extend every sequence by one token."""
         ids = self.engine.network.checked_tokens(tokens).reshape(len(self.lengths))
         self._check_room(max(self.lengths) + 1)
-        hidden = self._run(ids, np.arange(len(ids)), np.array(self.lengths), 1).copy()
+        hidden = copied(self._run(ids, np.arange(len(ids)), np.array(self.lengths), 1))
         self.lengths = [length + 1 for length in self.lengths]
         return hidden
 
     @property
-    def memory(self) -> list[np.ndarray]:
+    def memory(self) -> list[Array]:
         """All that it remembers, in the same order in every process."""
         caches = dict.fromkeys(cache for trace in self.engine.traces for cache in trace.sublayer.caches)
         return [array for cache in caches for array in self._caches.arrays[cache]]
@@ -100,7 +102,7 @@ class Session:
     def restore(self, memory: Sequence[np.ndarray], length: int) -> None:
         """From a like session, whose sequences all had this length."""
         for own, saved in zip(self.memory, memory, strict=True):
-            own[...] = saved
+            own[...] = self.engine.device.put(saved)
         self.lengths = [length] * len(self.lengths)
 
     def reset(self, sequence: int = 0) -> None:
@@ -112,9 +114,7 @@ class Session:
                 f"{length} tokens do not fit the context of {self.context}; choose a longer one"
             )
 
-    def _run(
-        self, ids: np.ndarray, sequences: int | np.ndarray, positions: np.ndarray, run: int
-    ) -> np.ndarray:
+    def _run(self, ids: np.ndarray, sequences: int | np.ndarray, positions: np.ndarray, run: int) -> Array:
         key = len(ids), run
         recorded = self._passes.pop(key, None)
         if recorded is None:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from blockscale.array_api import Array, namespace, on_host
 from blockscale.errors import BlockscaleError
 
 _GROUPS = 1024
@@ -125,3 +126,18 @@ def _draw(weights: np.ndarray, random: np.random.Generator) -> int:
         return int(mass.searchsorted((1 - random.random()) * mass[-1]))
     start = _GROUPS * _draw(np.add.reduceat(weights, range(0, len(weights), _GROUPS)), random)
     return start + _draw(weights[start : start + _GROUPS], random)
+
+
+def draw_unfiltered(logits: Array, random: np.random.Generator) -> int:
+    """From the model's own distribution, or from an even one if that has overflowed.
+
+    The logits may be on a device, and stay there: only the runs' sums and one run come down.
+    """
+    xp, peak = namespace(logits), logits.max()
+    weights = xp.exp(logits - peak) if xp.isfinite(peak) else xp.ones_like(logits)
+    if xp is np or len(weights) <= _GROUPS:
+        return _draw(on_host(weights), random)
+    padding = xp.zeros_like(weights[: -len(weights) % _GROUPS])
+    runs = xp.concat([weights, padding]).reshape(-1, _GROUPS)
+    run = _draw(on_host(runs.sum(axis=1)), random)
+    return _GROUPS * run + _draw(on_host(runs[run]), random)

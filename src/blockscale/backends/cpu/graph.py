@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from blockscale.backends.cpu.caches import Caches
-from blockscale.backends.cpu.weights import Weights
+from blockscale.backends.cpu.weights import PackedWeights
 from blockscale.kernels.reduce.launch import reduction_launches
 from blockscale.simd.buffers import address_of, aligned_bytes
 from blockscale.simd.cache import load_kernel
@@ -27,7 +27,7 @@ class Graph:
     A value is [tokens, width], or a view of another as [tokens, heads, size].
     """
 
-    def __init__(self, weights: Weights, caches: Caches, tokens: int, run: int) -> None:
+    def __init__(self, weights: PackedWeights, caches: Caches, tokens: int, run: int) -> None:
         self.weights, self.caches, self.tokens, self.run = weights, caches, tokens, run
         self.ids = np.zeros(tokens, np.int64)
         self.places = np.zeros((tokens, 2), np.int64)  # each token's sequence and position

@@ -6,10 +6,9 @@ import numpy as np
 
 from blockscale.backends.cpu.graph import VALUES_PER_GRAIN, Graph
 from blockscale.kernels.layers import KEY_BLOCK, padded_size
-from blockscale.models.ops import History, KeyValues, Memory, Parameter, Rotation
+from blockscale.models.ops import L2_NORM_EPSILON, History, KeyValues, Memory, Parameter, Rotation
 
 _NO_WINDOW = 2**40
-_L2_NORM_EPSILON = 1e-6
 
 
 def _turns(g: Graph, rotation: Rotation) -> np.ndarray:
@@ -65,7 +64,7 @@ def scan(
 ) -> np.ndarray:  # fmt: skip
     qk, v = g.by_head(qk, cache.key_size), g.by_head(v, cache.value_size, adjacent=True)
     to_unit_length = np.full(cache.key_size, 1 / math.sqrt(cache.key_size), np.float32)
-    unit = g.normalize("rms_norm", qk, _L2_NORM_EPSILON / cache.key_size, to_unit_length)
+    unit = g.normalize("rms_norm", qk, L2_NORM_EPSILON / cache.key_size, to_unit_length)
     out = g.buffer(g.tokens, v[0].size)
 
     inputs = unit, v, v.strides[0] // 4, g.contiguous(alphas), g.contiguous(betas), g.weights.array(rates)

@@ -7,15 +7,13 @@ import numpy as np
 
 from blockscale.backends.cpu.caches import Caches
 from blockscale.backends.cpu.ops import ACCUMULATING, OVERWRITING, VIEWING, CpuOps
-from blockscale.backends.cpu.weights import Weights
+from blockscale.backends.cpu.weights import PackedWeights
 from blockscale.models.tracer import Node, Trace
 
 
 class Pass:
-    """Consecutive traces, for `tokens` that come in runs of `run`, each in one sequence."""
-
     def __init__(
-        self, traces: Sequence[Trace], weights: Weights, caches: Caches, tokens: int, run: int
+        self, traces: Sequence[Trace], weights: PackedWeights, caches: Caches, tokens: int, run: int
     ) -> None:
         self._ops = ops = CpuOps(weights, caches, tokens, run)
         self._inputs = streams = [ops.buffer(tokens, *value.shape) for value in traces[0].inputs]
@@ -27,7 +25,6 @@ class Pass:
     def __call__(
         self, *streams: np.ndarray, ids: Any = 0, sequences: Any = 0, positions: Any = 0
     ) -> list[Any]:
-        """The last trace's outputs, which the next call overwrites."""
         self._ops.ids[:], self._ops.places[:, 0], self._ops.places[:, 1] = ids, sequences, positions
         for buffer, stream in zip(self._inputs, streams, strict=True):
             buffer[...] = stream

@@ -1,21 +1,21 @@
-"""A model's tensors, loaded when a pass first asks for them, and checked then."""
+"""A model's tensors, in the layout of the product kernels."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from blockscale.backends.device import Weights
 from blockscale.files.model import LazyTensor, Model
 from blockscale.formats import F16, BlockFormat, FloatFormat
 from blockscale.kernels.codec import decode_rows, encode_rows
 from blockscale.kernels.linear.matrix import PackedMatrix
 from blockscale.models.blocks import scale_name
 from blockscale.models.ops import Parameter
-from blockscale.models.parameters import Parameters
 
 _SLAB_BYTES = 2**20
 
 
-class Weights(Parameters):
+class PackedWeights(Weights):
     def __init__(self, model: Model, threads: int) -> None:
         super().__init__(model)
         self.threads = threads
@@ -39,14 +39,9 @@ class Weights(Parameters):
         """Rows as float32: from memory if the matrix is loaded, or else from the source."""
         if name in self._matrices:
             return self._matrices[name].decoded_rows(wanted)
-        tensor = self.tensors[name]
-        distinct, order = np.unique(wanted, return_inverse=True)
-        return decode_rows(
-            np.concatenate([tensor.read(row, row + 1) for row in distinct.tolist()]), tensor.format
-        )[order]
+        return self.read_rows(name, wanted)
 
     def replace(self, tensor: LazyTensor) -> None:
-        """For passes that are recorded from now on."""
         self.tensors[tensor.name] = tensor
         self._matrices.pop(tensor.name, None)
         self._arrays.pop(tensor.name, None)

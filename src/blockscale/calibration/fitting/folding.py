@@ -8,12 +8,13 @@ from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 
+from blockscale.backends.device import Device
+from blockscale.backends.tensors import Folded, read_floats
 from blockscale.calibration.fitting.moments import Energies, ExpertEnergies
 from blockscale.calibration.fitting.rounding import floored
-from blockscale.calibration.tensors import check_weights, read_floats
+from blockscale.calibration.tensors import check_weights
 from blockscale.evaluation.layerwise import Streams
 from blockscale.files.model import LazyTensor
-from blockscale.formats import F32
 from blockscale.models.folds import Fold, folds_of
 from blockscale.models.tracer import Node, Trace
 from blockscale.planning.narrowed import Narrowed
@@ -24,23 +25,6 @@ _WIDEST_SCALE = 8.0
 _SAMPLED_EXPERTS = 8
 # ROCm scale bytes are coarse below this size of weight. A larger gain would risk fp16 activations.
 _COMFORTABLE_RMS, _LARGEST_GAIN = 0.1, 8.0
-
-
-class Folded(LazyTensor):
-    """`source * row_scales * column_scales`. The scales have a row for each expert."""
-
-    def __init__(self, source: LazyTensor) -> None:
-        super().__init__(source.name, source.shape, F32)
-        self.source, count = source, source.matrices
-        self.row_scales = np.ones((count, self.rows // count), np.float32)
-        self.column_scales = np.ones((count, self.columns), np.float32)
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        matrices, rows = np.divmod(np.arange(start, stop), self.row_scales.shape[1])
-        values = read_floats(self.source, start, stop)
-        values *= self.row_scales[matrices, rows, None]
-        values *= self.column_scales[matrices if len(self.column_scales) > 1 else 0]
-        return values
 
 
 def check_parameters(tensors: Mapping[str, LazyTensor], *traces: Trace) -> None:
@@ -56,7 +40,10 @@ def run_and_fold(
     """The streams after the sublayer, and the names of the tensors that scales were then folded into."""
     weights, folds = streams.runner.weights, folds_of(trace, streams.runner.structure.shared)
     check_parameters(weights.tensors, trace)
-    energies = {value.unspread: ExpertEnergies(value) for fold in folds for value in fold.feeds}
+    device = streams.runner.device
+    energies = {
+        value.unspread: ExpertEnergies(value, device.algebra) for fold in folds for value in fold.feeds
+    }
     after = streams.after(trace, {value: own.add for value, own in energies.items()})
 
     changed: dict[str, Folded] = {}
@@ -70,7 +57,7 @@ def run_and_fold(
         for expert in range(fold.source.parameters[0].shape[0]) if fold.source.op == "experts" else [None]:
             seen = {value: energies[value.unspread].of(expert) for value in fold.feeds}
             if all(own.tokens for own in seen.values()):
-                _fold(trace, fold, expert, seen, folded)
+                _fold(trace, fold, expert, seen, folded, device)
     if not may_change(changed):
         return after, []
     for tensor in changed.values():
@@ -84,6 +71,7 @@ def _fold(
     expert: int | None,
     seen: Mapping[Node, Energies],
     folded: Callable[[str], Folded],
+    device: Device,
 ) -> None:
     """Of one expert, or else of all."""
     readers, size = [], len(fold.rows)
@@ -93,7 +81,7 @@ def _fold(
         inputs[value.unspread] = np.bincount(feeds, seen[value].sums, size)
     spread, mean_squares = np.zeros(size), []
     for reader, feeds in readers:
-        squares = _column_squares(reader, expert)
+        squares = _column_squares(reader, expert, device)
         mean_squares.append(squares.mean())
         spread += np.bincount(feeds, squares, size) / (squares.mean() or 1) * min(reader.rows, reader.columns)
     is_norms_own = fold.source in inputs and not fold.source.is_product
@@ -125,13 +113,13 @@ def _as_norm_can_hold(norm: LazyTensor, rows: np.ndarray, scales: np.ndarray) ->
     return np.where(np.isfinite(held) & (held > 0), held, np.float32(1))
 
 
-def _column_squares(tensor: Folded, expert: int | None) -> np.ndarray:
+def _column_squares(tensor: Folded, expert: int | None, device: Device) -> np.ndarray:
     """Each column's mean square, under the row scales so far."""
     (count, height), total = tensor.row_scales.shape, np.zeros(tensor.columns)
     matrices = range(0, count, -(-count // _SAMPLED_EXPERTS)) if expert is None else [expert]
     for matrix in matrices:
-        values = read_floats(tensor.source, matrix * height, (matrix + 1) * height)
-        total += np.einsum("i,ij,ij->j", tensor.row_scales[matrix] ** 2, values, values)
+        values = device.floats(tensor.source, matrix * height, (matrix + 1) * height)
+        total += device.algebra.column_squares(values, tensor.row_scales[matrix] ** 2)
     return total / (height * len(matrices))
 
 

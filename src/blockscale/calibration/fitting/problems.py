@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from blockscale.array_api import Array, on_host
 from blockscale.calibration.fitting.moments import ExpertEnergies, Moments
-from blockscale.calibration.fitting.rounding import Hessian, floored
+from blockscale.calibration.fitting.rounding import Hessian, floored, set_diagonal
 from blockscale.evaluation.layerwise import Streams
 from blockscale.models.tracer import Node, Trace
 
@@ -27,8 +28,8 @@ class Problem:
     matrix: int = 0
     hessian: Hessian | None = None  # None: nothing is known of its inputs
     gains: np.ndarray | None = None  # the sizes of this expert's inputs, relative to the Hessian's
-    transform: np.ndarray | None = None
-    shift: np.ndarray | None = None
+    transform: Array | None = None
+    shift: Array | None = None
 
 
 def stages(
@@ -61,10 +62,10 @@ def _stages_of(
     """The matrices that read a value, then the experts that it is spread to."""
     names, making = [matrix.name for matrix in trace.readers.get(value, [])], trace.giving(value)
     if after and (place := _stream_updated_from(trace, value)) is not None:
-        moments = Moments(value.shape[0], streams.runner.threads)
+        moments = Moments(streams.runner.device.algebra)
         for batch, (x, result) in streams.batches(trace.giving(value, trace.outputs[place])):
             with np.errstate(all="ignore"):
-                moments.add(x, after.arrays[place][batch] - result)
+                moments.add(x, after.values(batch)[place] - result)
         hessian, shift = _solved(moments)
         del moments
         yield [Problem(names[0], 0, hessian, shift=shift)]
@@ -88,7 +89,7 @@ def _stream_updated_from(trace: Trace, value: Node) -> int | None:
 
 def _moments(making: Trace, streams: Streams, original: Streams | None = None) -> Moments:
     """Of the trace's one output, and of how it misses the original model's."""
-    moments = Moments(making.outputs[0].shape[0], streams.runner.threads)
+    moments = Moments(streams.runner.device.algebra)
     originals = original.batches(making) if original else None
     for _, (x,) in streams.batches(making):
         with np.errstate(all="ignore"):
@@ -96,19 +97,20 @@ def _moments(making: Trace, streams: Streams, original: Streams | None = None) -
     return moments
 
 
-def _solved(moments: Moments, uniform: float = 0.0) -> tuple[Hessian | None, np.ndarray | None]:
+def _solved(moments: Moments, uniform: float = 0.0) -> tuple[Hessian | None, Array | None]:
     if not moments.tokens:
         return None, None
     squares, bearing = moments.totals()
     if uniform:
-        squares[np.diag_indices_from(squares)] += uniform * np.median(squares.diagonal())
-    hessian = Hessian(squares, moments.tokens, moments.overflowed, moments.threads)
-    return hessian, None if bearing is None else hessian.solve(bearing).T
+        diagonal = on_host(squares.diagonal())
+        set_diagonal(squares, diagonal + uniform * np.median(diagonal))
+    hessian = Hessian(squares, moments.tokens, moments.algebra, moments.overflowed)
+    return hessian, None if bearing is None else hessian.solve(bearing)
 
 
 def _spread_problems(trace: Trace, value: Node, streams: Streams, shared: Hessian | None) -> list[Problem]:
     """The experts share the correlations of all tokens, which bounds the memory, and have their own sizes."""
-    matrices, seen = trace.readers[value], ExpertEnergies(value)
+    matrices, seen = trace.readers[value], ExpertEnergies(value, streams.runner.device.algebra)
     streams.watch(trace, {value: seen.add})
     total = seen.of(None)
     usual, problems = floored(total.sums / max(1, total.tokens)), []
@@ -128,10 +130,10 @@ def _routed_stages(trace: Trace, value: Node, streams: Streams) -> Iterator[list
     for first in range(0, matrices[0].shape[0], at_once):
         experts = range(matrices[0].shape[0])[first : first + at_once]
         moments: dict[int | None, Moments] = {
-            expert: Moments(columns, streams.runner.threads) for expert in experts
+            expert: Moments(streams.runner.device.algebra) for expert in experts
         }
 
-        def add(x: np.ndarray, expert: int | None, moments: dict = moments) -> None:
+        def add(x: Array, expert: int | None, moments: dict = moments) -> None:
             if expert in moments:
                 moments[expert].add(x)
 

@@ -2,15 +2,15 @@
 
 import itertools
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from blockscale.calibration.fitting.cholesky import cholesky, solve
+from blockscale.array_api import Array, beside, contiguous, copied, namespace, on_host
+from blockscale.backends.device import Algebra
 from blockscale.formats import BlockFormat
-from blockscale.ops.matmul import product
-from blockscale.simd.buffers import address_of
-from blockscale.simd.cache import load_kernel
+from blockscale.formats.search import panel_width
 
 _DEAD = 1e-4  # of the median: the least energy that a column is taken to have
 # Each diagonal entry of H grows by a share of itself, which rises with the columns per token.
@@ -26,13 +26,16 @@ class Factor:
     """A damped H as M D Mᵀ, with the columns in the order in which they are rounded."""
 
     order: np.ndarray
-    feedback: np.ndarray | None  # M; None for the identity
+    feedback: Array | None  # M, on the device; None for the identity
     costs: np.ndarray  # D, per token
 
     def rescaled(self, gains: np.ndarray) -> "Factor":
         """For inputs with the same correlations, whose columns are `gains` times as large."""
         gains = gains[self.order].astype(np.float32)
-        feedback = None if self.feedback is None else self.feedback * gains[:, None] / gains
+        feedback = self.feedback
+        if feedback is not None:
+            own = beside(feedback, gains)
+            feedback = feedback * own[:, None] / own
         return replace(self, feedback=feedback, costs=self.costs * gains**2)
 
 
@@ -45,33 +48,39 @@ def floored(energies: np.ndarray) -> np.ndarray:
     return np.maximum(energies, _DEAD * np.median(alive)) if len(alive) else np.ones_like(energies)
 
 
+def set_diagonal(matrix: Array, values: np.ndarray) -> None:
+    places = namespace(matrix).arange(len(values), device=matrix.device)
+    matrix[places, places] = beside(matrix, values)
+
+
 class Hessian:
     """Kept as correlations and column sizes, which float32 can factorise whatever the range of the sizes."""
 
-    def __init__(self, moments: np.ndarray, tokens: int, overflowed: int = 0, threads: int = 1) -> None:
+    def __init__(self, moments: Array, tokens: int, algebra: Algebra, overflowed: int = 0) -> None:
         """Takes over the array. The fewer tokens for each column, the less its correlations are trusted."""
         self.columns, self.tokens = len(moments), max(int(tokens), 1)
         self.overflowed = overflowed  # tokens that were left out
-        self._threads = threads
-        self.sizes = np.sqrt(floored(moments.diagonal()))
+        self._algebra = algebra
+        self.sizes = np.sqrt(floored(on_host(moments.diagonal())))
         self._correlations = moments
-        moments /= self.sizes
-        moments /= self.sizes[:, None]
+        sizes = beside(moments, self.sizes)
+        moments /= sizes
+        moments /= sizes[:, None]
         self._damping = _DAMPING + _DAMPING_PER_COLUMN * self.columns / self.tokens
         self._factors: dict[tuple[int, ...], Factor] = {}
 
-    def _damped(self, order: np.ndarray, even: float) -> np.ndarray:
-        matrix = self._correlations.take(order, axis=0).take(order, axis=1)
-        np.fill_diagonal(
-            matrix, 1 + self._damping + even * np.median(self.sizes) ** 2 / self.sizes[order] ** 2
-        )
+    def _damped(self, order: np.ndarray, even: float) -> Array:
+        places = beside(self._correlations, contiguous(order))
+        matrix = self._correlations[places[:, None], places]
+        set_diagonal(matrix, 1 + self._damping + even * np.median(self.sizes) ** 2 / self.sizes[order] ** 2)
         return matrix
 
-    def solve(self, right: np.ndarray) -> np.ndarray:
-        """H⁻¹ right, shrunk towards 0."""
-        upper = cholesky(self._damped(np.arange(self.columns), _EVEN_RIDGE), self._threads)
-        solution = solve(upper, right / self.sizes[:, None], self._threads)
-        return np.multiply(solution, _CORRECTION / self.sizes[:, None], order="F")  # its transpose is used
+    def solve(self, right: Array) -> Array:
+        """(H⁻¹ right)ᵀ, shrunk towards 0."""
+        upper = self._algebra.cholesky(self._damped(np.arange(self.columns), _EVEN_RIDGE))
+        solution = self._algebra.solve(upper, right / beside(right, self.sizes[:, None]))
+        solution *= beside(right, _CORRECTION / self.sizes[:, None])
+        return contiguous(solution.T)
 
     def factor(self, fmt: BlockFormat) -> Factor:
         return self._factor((fmt.group_size, fmt.block_size) if fmt.scale_bits else (fmt.group_size,))
@@ -83,11 +92,13 @@ class Hessian:
     def _factor(self, key: tuple[int, ...]) -> Factor:
         if key not in self._factors:
             order = self._order(key)
-            lower = cholesky(self._damped(order[::-1], _EVEN_DAMPING), self._threads).T
-            upper = lower[::-1, ::-1] * self.sizes[order, None]
-            self._factors[key] = Factor(
-                order, np.ascontiguousarray(upper / upper.diagonal()), upper.diagonal() ** 2 / self.tokens
-            )
+            lower = self._algebra.cholesky(self._damped(order[::-1], _EVEN_DAMPING)).T
+            upper = namespace(lower).flip(lower, axis=(0, 1))
+            del lower  # these squares are the largest arrays of a run
+            upper *= beside(upper, self.sizes[order, None])
+            diagonal = copied(upper.diagonal())
+            upper /= diagonal
+            self._factors[key] = Factor(order, contiguous(upper), on_host(diagonal) ** 2 / self.tokens)
         return self._factors[key]
 
     def _order(self, nested_runs: tuple[int, ...]) -> np.ndarray:
@@ -101,39 +112,34 @@ class Hessian:
 
 
 class Rounded(NamedTuple):
-    data: np.ndarray  # [rows, row bytes]
+    data: Array  # [rows, row bytes]
     loss: float  # the squared change of the outputs, per token
 
 
-def round_rows(weights: np.ndarray, fmt: BlockFormat, factor: Factor) -> Rounded:
-    """On one thread. Each row's result depends on that row alone."""
-    count, columns = weights.shape
-    kernel, order = load_kernel("kernels.feedback.kernel:panel_rounder", fmt), factor.order
-    rows, panel = -(-count // 16) * 16, max(128, fmt.block_size)
-    w, errors = np.zeros((2, columns, rows), np.float32)
-    w[:, :count] = weights.T[order]
-    levels, losses = np.empty((columns, rows), np.int8), np.zeros(rows, np.float32)
-    parameters = np.empty((columns // fmt.group_size, 4, rows), np.float32)
+def round_rows(weights: Array, fmt: BlockFormat, factor: Factor, algebra: Algebra) -> Rounded:
+    """Each row's result depends on that row alone."""
+    (count, columns), xp, order = weights.shape, namespace(weights), factor.order
+    zeros = partial(xp.zeros, dtype=xp.float32, device=weights.device)
+    round_panel, rows, panel = algebra.panel_rounder(fmt), -(-count // 16) * 16, panel_width(fmt)
+    w, errors = zeros((2, columns, rows))
+    w[:, :count] = weights.T[beside(w, order)]
+    levels, losses = zeros((columns, rows), dtype=xp.int8), zeros(rows)
+    parameters = zeros((columns // fmt.group_size, 4, rows))
     unit = float(factor.costs.max())
-    costs = (factor.costs / unit).astype(np.float32)
+    costs = beside(w, (factor.costs / unit).astype(np.float32))
     for first in range(0, columns, panel):
-        part = slice(first, first + panel)
-        width = len(w[part])
-        square, carried = np.zeros((width, width), np.float32), np.zeros((width, rows), np.float32)
-        if factor.feedback is not None:
-            square[...] = factor.feedback[part, part]
-            if first:
-                carried = product(np.ascontiguousarray(factor.feedback[:first, part].T), errors[:first], 1)
+        part, width = slice(first, first + panel), min(panel, columns - first)
+        square = zeros((width, width)) if factor.feedback is None else contiguous(factor.feedback[part, part])
+        if first and factor.feedback is not None:
+            carried = algebra.transposed_product(factor.feedback[:first, part], errors[:first])
+        else:
+            carried = zeros((width, rows))
         results = errors[part], levels[part], parameters[first // fmt.group_size :], losses
-        kernel(rows, width, *map(address_of, (w[part], carried, square, costs[part], *results)))
+        round_panel(w[part], carried, square, costs[part], *results)
 
-    levels = np.ascontiguousarray(levels[np.argsort(order), :count].T).reshape(-1, fmt.block_size)
-    by_group = (
-        parameters[np.argsort(order[:: fmt.group_size]), :, :count]
-        .transpose(1, 2, 0)
-        .reshape(4, -1, fmt.groups)
-    )
+    levels = contiguous(levels[beside(w, np.argsort(order)), :count].T).reshape(-1, fmt.block_size)
+    groups = parameters[beside(w, np.argsort(order[:: fmt.group_size])), :, :count]
+    by_group = contiguous(xp.permute_dims(groups, (1, 2, 0))).reshape(4, -1, fmt.groups)
     blocks = fmt.assemble(levels, by_group[0], by_group[1], by_group[2:, :, 0].T)
-    return Rounded(
-        blocks.view(np.uint8).reshape(count, -1), float(losses[:count].sum(dtype=np.float64)) * unit
-    )
+    loss = float(on_host(losses[:count]).sum(dtype=np.float64)) * unit
+    return Rounded(blocks.view(xp.uint8).reshape(count, -1), loss)

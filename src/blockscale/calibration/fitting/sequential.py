@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from blockscale.backends.cpu.runner import Runner
+from blockscale.backends.device import Device
+from blockscale.backends.runner import Runner
 from blockscale.calibration.fitting.folding import check_parameters, run_and_fold
 from blockscale.calibration.fitting.problems import Problem, head_problem, stages
 from blockscale.calibration.fitting.solving import solve
@@ -43,11 +44,11 @@ class Fitter:
         model: Model,
         planned: Mapping[str, PlannedTensor],
         store: Store,
-        threads: int,
+        device: Device,
         executor: Executor,
         observer: Observer,
     ) -> None:
-        self.runner = Runner(model, threads)
+        self.runner = Runner(model, device)
         self.weights, self.planned = self.runner.weights, planned
         self.store, self.executor, self.observer = store, executor, observer
         self.fitted, self._snapshot = Fitted(), store.snapshot("fitting")
@@ -76,7 +77,7 @@ class Fitter:
         """Both streams at the head. Of the `done` sublayers, only those after the snapshot are run again."""
         structure, (skipped, saved, _) = self.runner.structure, self._snapshot.load()
         if 0 < skipped <= done:
-            original, quantized = (Streams(self.runner, chunks, saved.pop(own)) for own in _STREAMS)
+            original, quantized = (Streams.restored(self.runner, chunks, saved.pop(own)) for own in _STREAMS)
         else:
             check_parameters(self.weights.tensors, structure.embedding, structure.head)
             skipped, original = 0, Streams.embedded(self.runner, chunks)
@@ -162,7 +163,7 @@ class Fitter:
             if problem.hessian and problem.hessian.overflowed and problem.name not in record["overflowed"]:
                 record["overflowed"].append(problem.name)
         formats = {problem.name: self.planned[problem.name].format for problem in problems}
-        for part in solve(problems, sources, formats, self.executor, divisors):
+        for part in solve(problems, sources, formats, self.runner.device, self.executor, divisors):
             self._stored(part.name)[0].write(part.start, part.data)
             sums[part.name] += part.error, part.energy, len(part.data)
         for name in formats:

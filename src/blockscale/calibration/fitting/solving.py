@@ -6,18 +6,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from blockscale.array_api import Array, contiguous, namespace, on_host
+from blockscale.backends.device import Device
 from blockscale.calibration.fitting.problems import Problem
 from blockscale.calibration.fitting.rounding import Factor, plain_factor, round_rows
-from blockscale.calibration.tensors import read_floats
 from blockscale.errors import BlockscaleError
 from blockscale.executor import Executor
 from blockscale.files.model import LazyTensor
 from blockscale.formats import BlockFormat, Format
 from blockscale.kernels.codec import decode_rows, encode_rows
-from blockscale.ops.matmul import product
 from blockscale.planning.reading import finite_peak
 
-_SLAB_ROWS = 192
 _TRUSTED_SHIFT = 1.0  # of the weights' own size; a larger correction is fitted to noise
 
 
@@ -30,6 +29,7 @@ class RowsToSolve:
     factor: Factor | None
     divisor: float
     problem: Problem  # with these rows of the shift, and no Hessian
+    device: Device
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ def solve(
     problems: Sequence[Problem],
     sources: Mapping[str, LazyTensor],
     formats: Mapping[str, Format],
+    device: Device,
     executor: Executor,
     divisors: Mapping[str, np.ndarray] = {},
 ) -> Iterator[Solved]:
@@ -57,44 +58,51 @@ def solve(
             if isinstance(fmt, BlockFormat):
                 factor = problem.hessian.factor(fmt) if problem.hessian else plain_factor(source.columns)
             divisor = float(divisors[problem.name][problem.matrix]) if problem.name in divisors else 1.0
-            first = problem.matrix * height
-            for row in range(0, height, _SLAB_ROWS):
-                stop = min(row + _SLAB_ROWS, height)
-                shift = None if problem.shift is None else np.ascontiguousarray(problem.shift[row:stop])
+            first, step = problem.matrix * height, device.limits.rows_to_round(source.columns)
+            for row in range(0, height, step):
+                stop = min(row + step, height)
+                shift = None if problem.shift is None else contiguous(problem.shift[row:stop])
                 own = replace(problem, hessian=None, shift=shift)
-                yield RowsToSolve(source, first + row, first + stop, fmt, factor, divisor, own)
+                yield RowsToSolve(source, first + row, first + stop, fmt, factor, divisor, own, device)
 
-    with closing(executor.map(_solve_slab, slabs())) as results:
+    with closing(device.workers(executor).map(_solve_slab, slabs())) as results:
         yield from results
 
 
 def _solve_slab(slab: RowsToSolve) -> Solved:
-    aim = read_floats(slab.source, slab.start, slab.stop)
-    finite_peak(slab.source, aim, slab.start)
-    gains, transform = slab.problem.gains, slab.problem.transform
-    shift = slab.problem.shift if transform is None else product(aim, transform, 1)
+    algebra, fmt, problem = slab.device.algebra.alone(), slab.format, slab.problem
+    aim = slab.device.floats(slab.source, slab.start, slab.stop)
+    if not namespace(aim).isfinite(aim).all():
+        finite_peak(slab.source, on_host(aim), slab.start)
+    shift = problem.shift if problem.transform is None else algebra.product(aim, problem.transform)
     if shift is not None:
         aim = aim + _trusted(shift, aim)
-    aim /= np.float32(slab.divisor)
-    if isinstance(slab.format, BlockFormat) and slab.factor:
-        data = round_rows(
-            aim, slab.format, slab.factor if gains is None else slab.factor.rescaled(gains)
-        ).data
-    else:
-        data = encode_rows(aim, slab.format).data
+    aim /= slab.divisor
     with np.errstate(all="ignore"):
-        error, energy = (
-            float(np.square(v, dtype=np.float64).sum()) for v in (aim - decode_rows(data, slab.format), aim)
-        )
+        if isinstance(fmt, BlockFormat) and slab.factor:
+            factor = slab.factor if problem.gains is None else slab.factor.rescaled(problem.gains)
+            data = round_rows(aim, fmt, factor, algebra).data
+            misses, energies = map(algebra.row_squares, (aim - algebra.decode(data, fmt), aim))
+        else:
+            aim = on_host(aim)
+            data = encode_rows(aim, fmt).data
+            misses, energies = (
+                np.square(own, dtype=np.float64) for own in (aim - decode_rows(data, fmt), aim)
+            )
+        error, energy = (float(own.sum(dtype=np.float64)) for own in (misses, energies))
     if not np.isfinite(error):
         raise BlockscaleError(
             f"{slab.source.name} overflows {slab.format.label}; "
             "give it a wider type with --tensor-type (bf16 or f32)"
         )
-    return Solved(slab.source.name, slab.start, data, error * slab.divisor**2, energy * slab.divisor**2)
+    return Solved(
+        slab.source.name, slab.start, on_host(data), error * slab.divisor**2, energy * slab.divisor**2
+    )
 
 
-def _trusted(shift: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def _trusted(shift: Array, weights: Array) -> Array:
+    xp = namespace(shift)
     with np.errstate(all="ignore"):
-        ratio = np.linalg.norm(shift, axis=1, keepdims=True) / np.linalg.norm(weights, axis=1, keepdims=True)
-        return np.where(np.isfinite(ratio), shift / np.maximum(ratio / _TRUSTED_SHIFT, 1), 0)
+        moved, size = (xp.sqrt((own * own).sum(axis=1, keepdims=True)) for own in (shift, weights))
+        ratio = moved / size
+        return xp.where(xp.isfinite(ratio), shift / (ratio / _TRUSTED_SHIFT).clip(min=1), 0)

@@ -14,13 +14,15 @@ from functools import partial
 
 import numpy as np
 
-from blockscale.backends.cpu.runner import Runner
+from blockscale.array_api import Array, namespace, on_host
+from blockscale.backends.device import Algebra, Device
+from blockscale.backends.runner import Runner
 from blockscale.calibration.fitting.folding import check_parameters, run_and_fold
 from blockscale.calibration.fitting.problems import Problem, head_problem, stages
 from blockscale.calibration.fitting.rounding import Factor, plain_factor, round_rows
 from blockscale.calibration.fitting.solving import solve
 from blockscale.calibration.snapshot import Snapshot
-from blockscale.calibration.tensors import HeldTensor, read_floats
+from blockscale.calibration.tensors import HeldTensor
 from blockscale.evaluation.divergence import divergences
 from blockscale.evaluation.layerwise import Streams, through_body
 from blockscale.executor import Executor
@@ -42,10 +44,10 @@ LARGEST_COST = 1e30
 
 class Survey:
     def __init__(
-        self, model: Model, types: Sequence[Format], threads: int, executor: Executor, observer: Observer
+        self, model: Model, types: Sequence[Format], device: Device, executor: Executor, observer: Observer
     ) -> None:
-        self.runner, self.executor, self.observer = Runner(model, threads), executor, observer
-        self.weights = self.runner.weights
+        self.runner, self.executor, self.observer = Runner(model, device), executor, observer
+        self.weights, self.device = self.runner.weights, device
         self.types = list(dict.fromkeys([PROBE, *(fmt for fmt in types if isinstance(fmt, BlockFormat))]))
         self._losses: dict[str, dict[str, float]] = {}
         self._streams: dict[str, Streams] = {}  # by group
@@ -79,8 +81,10 @@ class Survey:
         done, saved, facts = snapshot.load()
         self.observer.started("Surveying", done, len(steps))
         if done:
-            streams = Streams(self.runner, fitting, saved.pop("fitting"))
-            self._streams = {key: Streams(self.runner, probing, saved.pop(key)) for key in list(saved)}
+            streams = Streams.restored(self.runner, fitting, saved.pop("fitting"))
+            self._streams = {
+                key: Streams.restored(self.runner, probing, saved.pop(key)) for key in list(saved)
+            }
             clean = self._streams.pop("clean")
             self._losses, self._disturbances, self._joint = facts
         else:
@@ -135,7 +139,7 @@ class Survey:
         structure = self.runner.structure
         problem = head_problem(streams) if name == structure.to_logits.matrices[0].name else Problem(name)
         for probe in self._probes([[problem]]).values():
-            other = Runner(self.runner.model, self.runner.threads)
+            other = Runner(self.runner.model, self.device)
             other.weights.replace(probe)
             is_table = any(table.name == name for table in structure.tables)
             disturbed = through_body(other, clean.chunks) if is_table else replace(clean.copy(), runner=other)
@@ -153,7 +157,7 @@ class Survey:
         for stage in all_stages:
             problems = [problem for problem in stage if self._has_a_choice(sources[problem.name])]
             for part in solve(
-                problems, sources, {problem.name: PROBE for problem in problems}, self.executor
+                problems, sources, {problem.name: PROBE for problem in problems}, self.device, self.executor
             ):
                 parts[part.name][part.start] = part.data
             for problem in problems:
@@ -173,21 +177,25 @@ class Survey:
         tensor = self.weights.tensors[problem.name]
         height = tensor.rows // tensor.matrices
         picked = (problem.matrix * height + _spread(height, _SAMPLE_ROWS)).tolist()
-        rows = np.concatenate([read_floats(tensor, row, row + 1) for row in picked])
+        rows = [self.device.floats(tensor, row, row + 1) for row in picked]
+        sample, algebra = namespace(rows[0]).concat(rows), self.device.algebra.alone()
         types = [fmt for fmt in self.types if tensor.columns % fmt.block_size == 0]
         factor = problem.hessian.common_factor() if problem.hessian else plain_factor(tensor.columns)
-        with closing(self.executor.map(_loss, ((rows, fmt, factor) for fmt in types))) as losses:
+        tasks = ((sample, fmt, factor, algebra) for fmt in types)
+        with closing(self.device.workers(self.executor).map(_loss, tasks)) as losses:
             return {fmt.name: loss for fmt, loss in zip(types, losses, strict=True)}
 
 
 def _relative_change(streams: Streams, exact: Streams) -> float:
     with np.errstate(all="ignore"):
-        change = sum(np.square(x - y).sum(axis=2) for x, y in zip(streams.arrays, exact.arrays, strict=True))
-        relative = change / sum(np.square(y).sum(axis=2) for y in exact.arrays)
+        change = sum(
+            on_host(((x - y) ** 2).sum(axis=2)) for x, y in zip(streams.arrays, exact.arrays, strict=True)
+        )
+        relative = change / sum(on_host((y**2).sum(axis=2)) for y in exact.arrays)
     return float(np.nan_to_num(relative, posinf=0).mean())
 
 
-def _loss(task: tuple[np.ndarray, BlockFormat, Factor]) -> float:
+def _loss(task: tuple[Array, BlockFormat, Factor, Algebra]) -> float:
     return round_rows(*task).loss
 
 

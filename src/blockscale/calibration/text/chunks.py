@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from blockscale.backends.device import Device
 from blockscale.calibration.options import Options
 from blockscale.calibration.snapshot import Snapshot
 from blockscale.calibration.text.conversations import ConversationEncoder
@@ -27,15 +28,16 @@ def calibration_chunks(
     model: Model,
     options: Options,
     length: int,
-    threads: int,
+    device: Device,
     observer: Observer,
     snapshot: Snapshot | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """[chunks, at most `length`] token ids to fit on, and other chunks to judge on."""
     count = -(-options.tokens // length)
     if options.text is None:
-        chunks = write_chunks(
-            model, count + _HELD_OUT_CHUNKS, length, options.seed, threads, observer, snapshot or Snapshot()
+        wanted = count + _HELD_OUT_CHUNKS, length, options.seed
+        chunks = device.persist(
+            lambda: write_chunks(model, *wanted, device, observer, snapshot or Snapshot())
         )
     else:
         chunks = _read_chunks(model, options.text, count + _HELD_OUT_CHUNKS, length, observer)

@@ -7,6 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from blockscale.array_api import Array
+from blockscale.backends.device import Device
 from blockscale.calibration.plain import PlainlyRounded
 from blockscale.calibration.snapshot import Snapshot
 from blockscale.calibration.text.conversations import ConversationEncoder
@@ -21,26 +23,29 @@ from blockscale.planning.roles import is_eligible
 from blockscale.progress import Observer
 from blockscale.runtime.decoding import decode
 from blockscale.runtime.engine import Engine
-from blockscale.runtime.sampling import Sampling
+from blockscale.runtime.sampling import draw_unfiltered
 from blockscale.tokenizer.tokenizer import Tokenizer
 
 _SMALL_MODEL = 1.5e9  # weights; below this, four bits would spoil the text
 _LARGEST_BATCH = 36
-# The model's own distribution is the closest to real text that it has: any truncation narrows the vocabulary.
-_SAMPLING = Sampling(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0)
 _LOOP_TOKENS, _LOOP_REPEATS = 8, 3
 
 
 def write_chunks(
-    model: Model, count: int, length: int, seed: int, threads: int, observer: Observer, snapshot: Snapshot
+    model: Model, count: int, length: int, seed: int, device: Device, observer: Observer, snapshot: Snapshot
 ) -> np.ndarray:
     """[count, length] of token ids. A step is one position of one batch."""
     tokenizer, (steps, saved, states) = Tokenizer(model), snapshot.load()
-    batches = np.array_split(np.arange(count), -(-count // _LARGEST_BATCH))
+    at_once = min(_LARGEST_BATCH, device.limits.sequences(Structure(network_for(model)).body, length))
+    if "at once" in saved and saved["at once"][0] <= at_once:
+        at_once = int(saved["at once"][0])
+    else:  # the steps were those of larger batches than now fit
+        steps, states = 0, None
+    batches = np.array_split(np.arange(count), -(-count // at_once))
     written = np.clip(steps - length * np.arange(len(batches)), 0, length).tolist()
     done = sum(own * len(rows) for own, rows in zip(written, batches, strict=True))
     observer.started("Writing text", done, count * length)
-    engine = Engine(_plain_copy(model), threads)
+    engine = Engine(_plain_copy(model), device)
     for_prompts, *randoms = np.random.default_rng(seed).spawn(count + 1)
     for random, state in zip(randoms, states or (), strict=False):
         random.bit_generator.state = state
@@ -62,7 +67,7 @@ def write_chunks(
         columns = decode(session, chunks[rows, held - 1 : held].tolist(), [own.next for own in writers])
         for position, chosen in enumerate(columns, start=held):
             chunks[rows, position] = list(chosen.values())
-            arrays = {"chunks": [chunks], "caches": session.memory}
+            arrays = {"chunks": [chunks], "caches": session.memory, "at once": [np.array(at_once)]}
             snapshot.offer(
                 number * length + position + 1, arrays, [own.bit_generator.state for own in randoms]
             )
@@ -81,12 +86,9 @@ class _Writer:
         self._latest: deque[int] = deque(maxlen=_LOOP_TOKENS)
         self._seen: Counter[tuple[int, ...]] = Counter()
 
-    def next(self, logits: np.ndarray) -> int:
-        if self.forced:
-            return self.forced.popleft()
-        if not np.isfinite(logits.max()):  # the fitting pass reports an overflow, and leaves its tokens out
-            logits = np.zeros_like(logits)
-        return self.follow(_SAMPLING.choose(logits, self._random))
+    def next(self, logits: Array) -> int:
+        """The model's own distribution is its closest to real text: any truncation narrows the vocabulary."""
+        return self.forced.popleft() if self.forced else self.follow(draw_unfiltered(logits, self._random))
 
     def follow(self, token: int) -> int:
         """Take note of the next token, be it just chosen or an interrupted run's."""

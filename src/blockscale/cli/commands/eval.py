@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from blockscale.cli.options import PATH, chunk_options, loading_options
+from blockscale.cli.options import PATH, chunk_options, device_option, loading_options
 from blockscale.cli.repeats import WarnsOfRepeats
 from blockscale.cli.text import require_stdout, say, say_json, say_table
 from blockscale.errors import BlockscaleError
@@ -25,11 +25,12 @@ _TAIL = {"median": "kld_median", "90%": "kld_p90", "99%": "kld_p99", "99.9%": "k
 @click.option("--plot", type=PATH, metavar="FILE", help="Draw quality against size, as .png, .svg or .pdf.")
 @click.option("--force", is_flag=True, help="Replace the plot if it exists.")
 @click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each model.")
+@device_option
 @loading_options
 def command(plot: Path | None, force: bool, as_json: bool, **options: Any) -> None:
     """Measure each MODEL's perplexity as llama.cpp does, and its distance from a base model.
 
-    A model is a GGUF, a checkpoint folder or a hub id.
+    A model is a GGUF, a checkpoint folder or a hub id. It is read a layer at a time.
     """
     from blockscale.cli.progress import shown_progress
     from blockscale.files.staging.whole_output import write_whole

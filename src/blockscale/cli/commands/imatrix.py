@@ -9,6 +9,7 @@ from blockscale.cli.options import (
     COUNT,
     PATH,
     chunk_options,
+    device_option,
     force_option,
     json_option,
     loading_options,
@@ -50,6 +51,7 @@ if TYPE_CHECKING:
 @click.option("--process-output", is_flag=True, help="Also collect for the output head.")
 @json_option
 @force_option
+@device_option
 @loading_options
 def command(output: Path, output_format: str | None, as_json: bool, **options: Any) -> None:
     """Collect an importance matrix by running MODEL over a text, or merge existing ones.

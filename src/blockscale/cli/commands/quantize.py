@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from blockscale.cli.options import force_option, json_option, revision_option, threads_option
+from blockscale.cli.options import device_option, force_option, json_option, revision_option, threads_option
 from blockscale.cli.repeats import WarnsOfRepeats
 
 
@@ -100,6 +100,7 @@ def _presets_starting(_context: click.Context, _parameter: click.Parameter, star
 @click.option("--types", metavar="T,T,...", help="The types that a size target may choose.")
 @click.option("--save-mix", metavar="FILE", help="Write the chosen types as a --tensor-type-file.")
 @click.option("--report", metavar="FILE", help="Write the calibration's results as an HTML page.")
+@device_option
 @threads_option
 @click.option(
     "--ray", metavar="ADDRESS", help="Spread the work over a Ray cluster: HOST:PORT, auto or local."

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import pairwise
 
-from blockscale.formats import BlockFormat
 from blockscale.formats.rocm import LAST_SCALE
+from blockscale.formats.search import HEADROOM, Search
 from blockscale.kernels.codecs.minifloat import halved_e4m3, nearest_halved_e4m3, round_on_widening_grid
 from blockscale.simd.vector import (
     F16,
@@ -23,7 +23,6 @@ from blockscale.simd.vector import (
 )
 
 Pair = tuple[Vec, Vec]
-_HEADROOM = 1.15  # of a K block's units: feedback and the search move its groups' scales
 
 
 def _whole(v: Vec) -> Vec:
@@ -54,26 +53,20 @@ def _nearest_magnitude(t: Vec, levels: Sequence[int]) -> Vec:
 
 
 class Grid(ABC):
-    candidates: int
-
-    def __init__(self, fmt: BlockFormat) -> None:
-        self.fmt = fmt
-        self.low, self.top = max(fmt.level_range[0], -127), fmt.level_range[1]
-        # The most units in a group's scale, which is signed unless the group has an offset.
-        self.most = (2**fmt.scale_bits >> (not fmt.has_offsets)) - 1
-        self.is_even = len(fmt.codebook) == self.top - fmt.level_range[0] + 1
+    def __init__(self, search: Search) -> None:
+        self.search, self.low, self.top, self.most = search, search.low, search.top, search.most
 
     def level(self, t: Vec) -> Vec:
-        levels = self.fmt.codebook
-        if self.is_even:
+        levels = self.search.levels
+        if not levels:
             return _whole(clamp(t, self.low, self.top))
-        if all(-level in levels for level in levels):
-            return _with_sign_of(t, _nearest_magnitude(abs(t), [level for level in levels if level >= 0]))
+        if self.search.is_mirrored:
+            return _with_sign_of(t, _nearest_magnitude(abs(t), levels))
         return _nearest(t, levels)
 
     def storable(self, v: Vec, unit: Vec, least: int) -> Vec:
         """The nearest fp16, or in a K block the nearest multiple of `unit` from `least` up."""
-        return unit * _whole(clamp(v / unit, least, self.most)) if self.fmt.scale_bits else round_to(v, F16)
+        return unit * _whole(clamp(v / unit, least, self.most)) if self.most else round_to(v, F16)
 
     def units(self, low: Vec, high: Vec) -> Pair:
         """Of which a block's scales and offsets are multiples: the largest of these over its groups."""
@@ -87,26 +80,16 @@ class Grid(ABC):
 class _MinifloatGrid(Grid):
     """The ROCm types and NVFP4, whose scale is a byte; MXFP4, whose scale is a power of two."""
 
-    def __init__(self, fmt: BlockFormat) -> None:
-        super().__init__(fmt)
-        self.low = -self.top  # not FP6's -32, which the CPU product of some forks reads as 0
-        self.is_mx = fmt.scale_type == "e8m0"
-        self.below, self.candidates = (1, 3) if self.is_mx else (1, 6) if self.is_even else (5, 14)
-
     def candidate(self, number: Vec, low: Vec, high: Vec, units: Pair) -> Pair:
-        largest, step = maximum(-low, high), number - self.below
-        if self.is_mx:
+        largest, step = maximum(-low, high), number - self.search.below
+        if self.search.kind == "e8m0":
             return bitcast(clamp((bitcast(largest, I32) >> 23) - 3 + step, 1, 250) << 23, F32), splat(0.0)
         return halved_e4m3(clamp(nearest_halved_e4m3(largest / self.top) + step, 1, LAST_SCALE)), splat(0.0)
 
 
 class _SymmetricGrid(Grid):
-    """The scale's sign puts the group's extreme value on the side that has one more level."""
-
-    candidates = 12
-
     def units(self, low: Vec, high: Vec) -> Pair:
-        return maximum(-low, high) * (_HEADROOM / -self.low / self.most), splat(0.0)
+        return maximum(-low, high) * (HEADROOM / -self.low / self.most), splat(0.0)
 
     def candidate(self, number: Vec, low: Vec, high: Vec, units: Pair) -> Pair:
         scale = where(high > -low, high, low) / (self.low + 1.25 - splat(number) * 0.25)
@@ -114,23 +97,19 @@ class _SymmetricGrid(Grid):
 
 
 class _AffineGrid(Grid):
-    candidates = 15  # five widths, each at three places
-
     def units(self, low: Vec, high: Vec) -> Pair:
         low = minimum(low, 0.0)
-        return (high - low) * (_HEADROOM / self.top / self.most), low * (-_HEADROOM / self.most)
+        return (high - low) * (HEADROOM / self.top / self.most), low * (-HEADROOM / self.most)
 
     def candidate(self, number: Vec, low: Vec, high: Vec, units: Pair) -> Pair:
-        if self.fmt.scale_bits:
+        if self.most:
             low = minimum(low, 0.0)
         scale = self.storable((high - low) / (self.top - 0.5 + splat(number // 3) * 0.5), units[0], 0)
         offset = (high + low) * 0.5 + scale * (splat(number % 3) * 0.25 - 0.25 - self.top / 2)
-        if not self.fmt.scale_bits:
+        if not self.most:
             return scale, round_to(offset, F16)
         return scale, -self.storable(-offset, units[1], 0)
 
 
-def grid_for(fmt: BlockFormat) -> Grid:
-    if fmt.scale_type != "float16":
-        return _MinifloatGrid(fmt)
-    return _AffineGrid(fmt) if fmt.has_offsets else _SymmetricGrid(fmt)
+def grid_for(search: Search) -> Grid:
+    return {"symmetric": _SymmetricGrid, "affine": _AffineGrid}.get(search.kind, _MinifloatGrid)(search)

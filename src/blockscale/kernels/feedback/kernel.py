@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from blockscale.formats import BlockFormat
+from blockscale.formats.search import LEAST_UNIT, search_for
 from blockscale.kernels.codecs.fitting import extent
 from blockscale.kernels.feedback.grids import grid_for
 from blockscale.simd.vector import (
@@ -30,8 +31,8 @@ MAX_PANEL = 256
 
 
 def panel_rounder(fmt: BlockFormat) -> Callable[..., None]:
-    grid, lanes, size = grid_for(fmt), native_lanes(), fmt.group_size
-    candidates, block_size, has_units = grid.candidates, fmt.block_size, fmt.scale_bits > 0
+    grid, lanes, size = grid_for(search_for(fmt)), native_lanes(), fmt.group_size
+    candidates, block_size, has_units = grid.search.candidates, fmt.block_size, fmt.scale_bits > 0
     level_of, units_of, candidate = traced(grid.level), traced(grid.units), traced(grid.candidate)
 
     @compiled
@@ -60,7 +61,7 @@ def panel_rounder(fmt: BlockFormat) -> Callable[..., None]:
             low, high = extent(aims + start, size)
             own = units_of(low, high)
             first, second = maximum(own[0], first), maximum(own[1], second)
-        return round_to(maximum(first, 2.0**-24), F16), round_to(maximum(second, 2.0**-24), F16)
+        return round_to(maximum(first, LEAST_UNIT), F16), round_to(maximum(second, LEAST_UNIT), F16)
 
     def round_panel(
         rows: int, width: int, weights: Ptr, carried: Ptr, feedback: Ptr, costs: Ptr, errors: Ptr,

@@ -18,10 +18,10 @@ def cholesky(matrix: np.ndarray, threads: int) -> np.ndarray:
     for before, part, after in _panels(len(matrix)):
         if part.start:
             rest = slice(part.start, None)
-            matrix[part, rest] -= _transposed_product(matrix[before, part], matrix[before, rest], threads)
+            matrix[part, rest] -= transposed_product(matrix[before, part], matrix[before, rest], threads)
         matrix[part, before] = 0
         matrix[part, part] = scipy.linalg.cholesky(matrix[part, part], check_finite=False)
-        matrix[part, after] = _transposed_product(_inverse(matrix[part, part]), matrix[part, after], threads)
+        matrix[part, after] = transposed_product(_inverse(matrix[part, part]), matrix[part, after], threads)
     return matrix
 
 
@@ -30,8 +30,8 @@ def solve(upper: np.ndarray, right: np.ndarray, threads: int) -> np.ndarray:
     panels = [(*own, _inverse(upper[own[1], own[1]])) for own in _panels(len(upper))]
     for before, part, _, inverse in panels:
         if part.start:
-            right[part] -= _transposed_product(upper[before, part], right[before], threads)
-        right[part] = _transposed_product(inverse, right[part], threads)
+            right[part] -= transposed_product(upper[before, part], right[before], threads)
+        right[part] = transposed_product(inverse, right[part], threads)
     for _, part, after, inverse in reversed(panels):
         if after.start < len(upper):
             right[part] -= product(upper[part, after], right[after], threads)
@@ -48,6 +48,6 @@ def _inverse(upper: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(scipy.linalg.lapack.strtri(upper)[0])
 
 
-def _transposed_product(a: np.ndarray, b: np.ndarray, threads: int) -> np.ndarray:
+def transposed_product(a: np.ndarray, b: np.ndarray, threads: int) -> np.ndarray:
     """The copy is cheap, and spares compiling a kernel for another layout."""
     return product(np.ascontiguousarray(a.T), b, threads)

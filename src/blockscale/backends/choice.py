@@ -1,0 +1,41 @@
+"""What `--device` stands for. Only a name other than cpu imports torch."""
+
+import re
+from importlib.util import find_spec
+
+from blockscale.backends.cpu.device import Cpu
+from blockscale.backends.device import Device
+from blockscale.errors import BlockscaleError
+from blockscale.progress import Observer
+from blockscale.simd.threads import thread_count
+
+_NAMES = re.compile(r"cpu|auto|torch|mps|(cuda|xpu)(:[0-9]{1,4})?")
+GPU_HINT = "with a GPU, --device auto is many times faster"
+
+
+def open_device(name: object, threads: int | None, observer: Observer) -> Device:
+    """`name` may be a torch.device."""
+    name, threads = str(name).lower(), thread_count(threads)
+    if not _NAMES.fullmatch(name):
+        raise BlockscaleError(
+            f"unknown --device {name!r}; choose cpu, auto, cuda or cuda:N (AMD's too), mps, xpu or torch"
+        )
+    if name == "cpu":
+        return Cpu(threads)
+    if name == "auto" and not find_spec("torch"):
+        observer.noted("--device auto takes the CPU, since a GPU needs torch, which is not installed")
+        return Cpu(threads)
+    try:
+        from blockscale.backends.torch.device import TorchDevice
+        from blockscale.backends.torch.finding import first_gpu, found_device
+    except (ImportError, OSError) as error:
+        raise BlockscaleError(
+            f"--device {name} needs torch, which cannot be imported ({error}); install the build for your "
+            "GPU from https://pytorch.org/get-started/locally/, or leave out --device"
+        ) from None
+    if name == "auto":
+        if not (gpu := first_gpu()):
+            observer.noted("--device auto takes the CPU, since torch sees no GPU")
+            return Cpu(threads)
+        name = gpu
+    return TorchDevice(name, found_device(name), threads, observer)

@@ -1,0 +1,114 @@
+"""How the device's free memory is shared out. Each use has its share, up to what it can profit from."""
+
+import os
+import re
+from collections.abc import Sequence
+
+import psutil
+import torch
+
+from blockscale.backends.torch.caches import bytes_of
+from blockscale.errors import BlockscaleError, ResumableError
+from blockscale.models.tracer import Node, Trace
+from blockscale.words import format_size, parse_size
+
+_MOST_HALVINGS = 8
+_MOST_TOKENS = 8192
+_OVERHEAD = 2**29  # of torch's own: its kernels and its libraries' workspaces
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|(can't|not enough|failed to) (allocate )?memory|_ALLOC_FAILED", re.I
+)
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Only CUDA's allocator has a class for it."""
+    return isinstance(error, torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def free_bytes(device: torch.device) -> int:
+    """BLOCKSCALE_DEVICE_MEMORY, or else what is free. A GPU in the host's memory gets most of that."""
+    if chosen := os.environ.get("BLOCKSCALE_DEVICE_MEMORY", "").strip():
+        try:
+            return parse_size(chosen)
+        except BlockscaleError as error:
+            raise BlockscaleError(f"BLOCKSCALE_DEVICE_MEMORY: {error}") from None
+    shared, module = psutil.virtual_memory().available * 3 // 4, torch.get_device_module(device)
+    if device.type == "mps":
+        return min(shared, module.recommended_max_memory() - module.driver_allocated_memory())
+    if not hasattr(module, "mem_get_info"):
+        return shared
+    free, total = module.mem_get_info(device)
+    if getattr(module.get_device_properties(device), "is_integrated", False):
+        return min(shared, total)  # its own count of free memory leaves out the page cache
+    return free + module.memory_reserved(device) - module.memory_allocated(device)
+
+
+class Shares:
+    def __init__(self, name: str, free: int) -> None:
+        self._name, self.free = name, free
+        self._halvings = self._needed = 0
+
+    def _share(self, fraction: float, most: float = float("inf")) -> int:
+        return int(min(self.free * fraction, most)) >> self._halvings
+
+    @property
+    def weight_bytes(self) -> int:
+        """Weights beyond these wait on the host, and go up a slab at a time."""
+        return self._share(1 / 2)
+
+    @property
+    def stream_bytes(self) -> int:
+        """A larger stream waits on the host."""
+        return self._share(1 / 16)
+
+    @property
+    def pass_bytes(self) -> int:
+        return self._share(1 / 16, 2**31)
+
+    @property
+    def logits(self) -> int:
+        return self._share(1 / 128, 2**27)
+
+    def rows_to_decode(self, columns: int) -> int:
+        return _power_of_two(self._share(1 / 256, 2**26) // columns)
+
+    def rows_to_round(self, columns: int) -> int:
+        return max(16, self.rows_to_decode(columns))
+
+    def tokens(self, trace: Trace, length: int) -> tuple[int, int]:
+        each = 4 * sum(_numbers_made(node, length) for node in (*trace.inputs, *trace.nodes))
+        tokens = _power_of_two(min(_MOST_TOKENS >> self._halvings, self._share(1 / 6, 2**32) // max(each, 1)))
+        return max(1, tokens // length), tokens
+
+    def sequences(self, traces: Sequence[Trace], context: int) -> int:
+        return max(1, self._share(0.3) // max(1, bytes_of(traces, context)))
+
+    def require(self, size: int) -> None:
+        self._needed = size
+        if size > self.free:
+            raise self._too_little(f"has {format_size(self.free)} of memory free")
+
+    def halve(self) -> None:
+        if self._halvings == _MOST_HALVINGS:
+            raise self._too_little("ran out of memory even with the smallest batches")
+        self._halvings += 1
+
+    def _too_little(self, cause: str) -> ResumableError:
+        return ResumableError(
+            f"--device {self._name} {cause}, and this model needs about "
+            f"{format_size(self._needed + _OVERHEAD)}; close the programs that use it, "
+            "or choose another --device"
+        )
+
+
+def _numbers_made(node: Node, length: int) -> int:
+    """For each token, with those that the operation needs on the way."""
+    width = node.shape[0] * (2 * node.routing.shape[0] if node.routing else 1)
+    if node.op == "attend":  # scores, where attention is not fused
+        return 4 * width + 3 * length * width // node.arguments[3].value_size
+    return 12 * width if node.op == "scan" else width
+
+
+def _power_of_two(most: int) -> int:
+    """So that a little more or less free memory changes no sum."""
+    return 1 << max(most, 1).bit_length() - 1

@@ -1,0 +1,103 @@
+"""The Ops in eager torch. A value is [tokens, width], or if it is routed, [slots, width]."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from blockscale.backends.torch import experts, mixers
+from blockscale.backends.torch.batch import Batch
+from blockscale.backends.torch.caches import Caches
+from blockscale.backends.torch.weights import TorchWeights
+from blockscale.models.ops import Activation, Ops, Parameter
+from blockscale.models.tracer import Node, Trace
+
+_FUNCTIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "gelu": partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+    "sigmoid": torch.sigmoid,
+}
+
+
+class TorchOps(Batch, Ops):
+    attend, convolve, scan = mixers.attend, mixers.convolve, mixers.scan
+    route, spread, mix, experts = experts.route, experts.spread, experts.mix, experts.experts
+
+    def embed(self, table: Parameter, by_position: bool = False) -> Tensor:
+        return self.weights.look_up(table, self.places.ravel() if by_position else self.ids)
+
+    def linear(self, x: Tensor, weight: Parameter, bias: Parameter | None) -> Tensor:
+        parts = [x @ slab.T for slab in self.weights.slabs(weight)]
+        product = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        return product + self.weights.array(bias) if bias else product
+
+    def norm(
+        self, x: Tensor, epsilon: float, weight: Parameter, bias: Parameter | None, centred: bool
+    ) -> Tensor:
+        normalize = F.layer_norm if centred else F.rms_norm
+        normed = normalize(
+            x.unflatten(1, (-1, *weight.shape)), weight.shape, self.weights.array(weight), eps=epsilon
+        )
+        return (normed + self.weights.array(bias) if bias else normed).flatten(1)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
+    def activate(self, x: Tensor, function: Activation) -> Tensor:
+        return _FUNCTIONS[function](x)
+
+    def gate(self, x: Tensor, gates: Tensor, function: Activation) -> Tensor:
+        return x * _FUNCTIONS[function](gates)
+
+    def cap(self, x: Tensor, limit: float) -> Tensor:
+        return torch.tanh(x / limit) * limit
+
+    def take(self, x: Tensor, start: int, size: int, heads: int = 1) -> Tensor:
+        return x.unflatten(1, (heads, -1))[..., start : start + size].flatten(1)
+
+    def join(self, x: Tensor, y: Tensor, heads: int = 1) -> Tensor:
+        return torch.cat([own.unflatten(1, (heads, -1)) for own in (x, y)], 2).flatten(1)
+
+
+class Pass:
+    def __init__(
+        self, traces: Sequence[Trace], weights: TorchWeights, caches: Caches, tokens: int, run: int
+    ) -> None:
+        self._traces, self._weights, self._caches, self._tokens, self._run = (
+            traces,
+            weights,
+            caches,
+            tokens,
+            run,
+        )
+
+    def __call__(self, *streams: Tensor, ids: Any = 0, sequences: Any = 0, positions: Any = 0) -> list[Any]:
+        ids, places = (np.broadcast_to(own, self._tokens).astype(np.int64) for own in (ids, positions))
+        ops = TorchOps(
+            self._weights, self._caches, ids, int(np.min(sequences)), places.reshape(-1, self._run)
+        )
+        values = list(streams)
+        for trace in self._traces:
+            values = _run(ops, trace, values)
+        return values
+
+
+def _run(ops: TorchOps, trace: Trace, streams: Sequence[Tensor]) -> list[Any]:
+    """A value is let go after its last use."""
+    values: dict[Node, Any] = dict(zip(trace.inputs, streams, strict=True))
+    last_user = {value: node for node in trace.nodes for value in node.operands if value not in trace.outputs}
+    for node in trace.nodes:
+        values[node] = getattr(ops, node.op)(
+            *(values[own] if isinstance(own, Node) else own for own in node.arguments)
+        )
+        for value in node.operands:
+            if last_user.get(value) is node:
+                values.pop(value, None)
+    return [values[value] for value in trace.outputs]

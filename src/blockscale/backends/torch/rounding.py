@@ -1,0 +1,112 @@
+"""Rounds one panel of columns in plain torch: the Triton kernel's reference, and the way without Triton.
+
+A column at a time, for all rows and all candidate scales at once.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from blockscale.formats import BlockFormat
+from blockscale.formats.rocm import LAST_SCALE, SCALES
+from blockscale.formats.search import HEADROOM, LEAST_UNIT, search_for
+
+Pair = tuple[Tensor, Tensor]
+
+
+class TorchRounder:
+    def __init__(self, fmt: BlockFormat, device: torch.device) -> None:
+        self._size, self._search = fmt.group_size, search_for(fmt)
+        self._numbers = torch.arange(self._search.candidates, device=device)[:, None]
+        self._scales = torch.from_numpy(SCALES[: LAST_SCALE + 1]).to(device)
+        # Levels are whole numbers, so the nearest changes only at multiples of a half.
+        levels = np.array(self._search.levels or [0], np.float32)
+        halves = np.arange(2 * levels[0], 2 * levels[-1] + 1)
+        self._nearest = torch.from_numpy(levels[np.searchsorted(levels[:-1] + levels[1:], halves)]).to(device)
+
+    def __call__(
+        self, weights: Tensor, carried: Tensor, feedback: Tensor, costs: Tensor, errors: Tensor,
+        levels: Tensor, parameters: Tensor, losses: Tensor,
+    ) -> None:  # fmt: skip
+        aims = weights + carried
+        units = self._units(aims)
+        for group, first in enumerate(range(0, len(weights), self._size)):
+            own, later = slice(first, first + self._size), slice(first + self._size, None)
+            scales, offsets = self._candidates(aims[own].amin(0), aims[own].amax(0), units)
+            tried, loss = self._try(aims[own], weights[own], feedback[own, own], costs[own], scales, offsets)
+            least, best = loss.nan_to_num(torch.inf, torch.inf).min(0, keepdim=True)
+            scale, offset = (x.gather(0, best)[0] for x in (scales, offsets))
+            chosen = tried.gather(1, best.expand(self._size, 1, -1))[:, 0]
+            levels[own], errors[own] = chosen, weights[own] - (chosen * scale + offset)
+            parameters[group] = torch.stack([scale, offset, *units])
+            losses += least[0]
+            aims[later] += feedback[own, later].T @ errors[own]
+
+    def _try(
+        self, aims: Tensor, weights: Tensor, feedback: Tensor, costs: Tensor, scales: Tensor, offsets: Tensor
+    ) -> Pair:
+        """A group's levels [column, candidate, row], and its loss [candidate, row]."""
+        x, loss = aims[:, None].repeat(1, len(scales), 1), torch.zeros_like(scales)
+        inverse = torch.where(scales == 0, 0, 1 / scales)
+        for i, aim in enumerate(x):
+            level = self._level((aim - offsets) * inverse)
+            value = level * scales + offsets
+            miss = aim - value
+            loss += miss * costs[i] * miss
+            x[i + 1 :] += (weights[i] - value) * feedback[i, i + 1 :, None, None]
+            x[i] = level
+        return x, loss
+
+    def _level(self, t: Tensor) -> Tensor:
+        search = self._search
+        if not search.levels:
+            return t.clamp(search.low, search.top).round()
+        first, last = search.levels[0], search.levels[-1]
+        halves = (2 * (t.abs() if search.is_mirrored else t).nan_to_num().clamp(first, last)).ceil()
+        level = self._nearest[halves.int() - 2 * first]
+        return level.copysign(t) if search.is_mirrored else level
+
+    def _units(self, aims: Tensor) -> Pair:
+        """Of which a K block's scales and offsets are multiples. Such a block is a whole panel."""
+        search, zeros = self._search, torch.zeros_like(aims[0])
+        if not search.most:
+            return zeros, zeros
+        groups = aims.unflatten(0, (-1, self._size))
+        low, high = groups.amin(1), groups.amax(1)
+        if search.kind == "affine":
+            low = low.clamp(max=0)
+            first, second = (
+                (high - low) * (HEADROOM / search.top / search.most),
+                low * (-HEADROOM / search.most),
+            )
+        else:
+            first, second = torch.maximum(-low, high) * (HEADROOM / -search.low / search.most), zeros[None]
+        return _as_half(first.amax(0).clamp(min=LEAST_UNIT)), _as_half(second.amax(0).clamp(min=LEAST_UNIT))
+
+    def _candidates(self, low: Tensor, high: Tensor, units: Pair) -> Pair:
+        """Scales and offsets that the format can store: [candidate, row]."""
+        search, number, peak = self._search, self._numbers, torch.maximum(-low, high)
+        if search.kind == "affine":
+            low = low.clamp(max=0) if search.most else low
+            scales = self._storable(
+                (high - low) / ((number // 3).float() * 0.5 + (search.top - 0.5)), units[0], 0
+            )
+            offsets = (high + low) * 0.5 + scales * ((number % 3).float() * 0.25 - (0.25 + search.top / 2))
+            return scales, -self._storable(-offsets, units[1], 0)
+        if search.kind == "symmetric":
+            ideal = torch.where(high > -low, high, low) / (search.low + 1.25 - number.float() * 0.25)
+            scales = self._storable(ideal, units[0], -search.most)
+        elif search.kind == "e8m0":
+            exponents = (peak.view(torch.int32) >> 23) - 3 - search.below + number.int()
+            scales = (exponents.clamp(1, 250) << 23).view(torch.float32)
+        else:
+            nearest = 1 + torch.searchsorted((self._scales[1:-1] + self._scales[2:]) / 2, peak / search.top)
+            scales = self._scales[(nearest - search.below + number).clamp(1, LAST_SCALE)]
+        return scales, torch.zeros_like(scales)
+
+    def _storable(self, x: Tensor, unit: Tensor, least: int) -> Tensor:
+        return unit * (x / unit).clamp(least, self._search.most).round() if self._search.most else _as_half(x)
+
+
+def _as_half(x: Tensor) -> Tensor:
+    return x.half().float()
