@@ -3,23 +3,20 @@
 These run on a GPU if there is one. Otherwise test_without_a_gpu.py runs them in Triton's interpreter.
 """
 
-import os
-
 import numpy as np
 import pytest
 import torch
 from mx_data import E4M3, E5M2, FP8, every_pattern, fields, hostile_matrix, noise
 from mx_products import assert_matches_float64, assert_product, rounded
+from triton_runs import DEVICE, INTERPRETED, needs_a_gpu
 
 from blockscale import mx
 from blockscale.arrays import same_kind
 from blockscale.gpu.tuning import HOPPER, PORTABLE, Tile, tuning_for
 from blockscale.torch import MXLinear
 
-triton = pytest.importorskip("triton")
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-DEVICE = "cpu" if INTERPRETED else "cuda"
-pytestmark = pytest.mark.skipif(not (INTERPRETED or torch.cuda.is_available()), reason="needs a GPU")
+pytest.importorskip("triton")
+pytestmark = needs_a_gpu
 each_variant = pytest.mark.parametrize(
     ("dtype", "fp8"), [("bfloat16", E4M3), ("bfloat16", E5M2), ("float16", E5M2), ("float32", E4M3)]
 )
@@ -30,20 +27,6 @@ def tuning(request, use_tuning):
     """The interpreter has Hopper's tiles, but not its conversions."""
     tuned = HOPPER._replace(native=False) if INTERPRETED else tuning_for(DEVICE)
     use_tuning(tuned if request.param == "tuned" else PORTABLE, all_tensors=INTERPRETED)
-
-
-@pytest.fixture(autouse=True)
-def loops_in_an_older_interpreter(monkeypatch):
-    """Triton 3.6 takes a loop's bound by `int` of a one-element array, which recent NumPy refuses."""
-    if not (INTERPRETED and triton.__version__.startswith("3.6.")):
-        return
-    from triton.runtime import interpreter
-
-    def patch(tensor, scope, original=interpreter._patch_lang_tensor):
-        original(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
-
-    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
 
 
 def on_device(array):
