@@ -24,6 +24,13 @@ def write_text(folder, words=3000):
     return path
 
 
+def correlated(columns):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(1024, 32)) @ random.normal(size=(32, columns))
+    x = (x + 2 * random.normal(size=x.shape)) * random.lognormal(0, 0.5, columns)
+    return (x.T @ x).astype(np.float32)
+
+
 def names_in(folder):
     return sorted(path.name for path in folder.iterdir())
 

@@ -40,7 +40,10 @@ def copied(x: Array) -> Array:
 
 
 def contiguous(x: Array) -> Array:
-    return np.ascontiguousarray(x) if isinstance(x, np.ndarray) else x.contiguous()
+    """torch's own leaves any stride on an axis of one element, and then refuses to view the bytes."""
+    if isinstance(x, np.ndarray):
+        return np.ascontiguousarray(x)
+    return x if x.is_contiguous() and x.stride(-1) == 1 else x.new_empty(x.shape).copy_(x)
 
 
 def look_up(table: np.ndarray, indices: Array) -> Array:

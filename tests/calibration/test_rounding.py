@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from calibrating import correlated
 from feedback_reference import expected_groups
 
 from blockscale.array_api import on_host
@@ -12,13 +13,6 @@ from blockscale.backends.cpu.cholesky import cholesky, solve
 from blockscale.calibration.fitting.rounding import Hessian, round_rows
 from blockscale.formats import BLOCK_FORMATS, Q4_0_ROCMFP4, Q4_K
 from blockscale.progress import Observer
-
-
-def correlated(columns):
-    random = np.random.default_rng(0)
-    x = random.normal(size=(1024, 32)) @ random.normal(size=(32, columns))
-    x = (x + 2 * random.normal(size=x.shape)) * random.lognormal(0, 0.5, columns)
-    return (x.T @ x).astype(np.float32)
 
 
 def assert_follows_the_reference(fmt, device_name="cpu"):
