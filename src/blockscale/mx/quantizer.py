@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from importlib import import_module
@@ -24,10 +25,11 @@ from blockscale.arrays import (
 )
 from blockscale.formats.microscaling import scale_shape
 from blockscale.mx.dtypes import FP8_RULES, DType, fp8_format
-from blockscale.mx.operations import cast_transpose_into, check_storage, new_rowwise, quantize_into
+from blockscale.mx.operations import cast_transpose_into, check_storage, quantize_into
 from blockscale.mx.tensor import MXFP8Tensor
 
 _BLOCK = 32
+_remembered = functools.lru_cache(maxsize=1024)  # on a GPU, a small call's time is all Python's
 
 
 class MXFP8Quantizer:
@@ -144,18 +146,9 @@ class MXFP8Quantizer:
                 f"tensor is on {device_of(tensor)} and its scales on {device_of(scales)}; move one"
             )
         fmt, dtype = fp8_format(self.dtype), tensor.dtype if fake_dtype is None else fake_dtype
-        check_float(tensor.dtype, "tensor")
-        check_float(dtype, "fake_dtype")
-        check_bytes(scales.dtype, "columnwise_scale_inv")
-        _check_shape(tensor.shape, ValueError)
-        expected = self.get_scale_shape(tensor.shape, columnwise=True)
-        if tuple(scales.shape) != expected:
-            raise ValueError(
-                f"columnwise_scale_inv has shape {tuple(scales.shape)}; "
-                f"pass the tensor's compact column-wise scales, of shape {expected}"
-            )
+        shapes = _transposed_shapes(tensor.shape, tensor.dtype, dtype, scales.shape, scales.dtype)
         swizzled = self.optimize_for_gemm if with_gemm_swizzled_scales is None else with_gemm_swizzled_scales
-        data, out_scales = new_rowwise(*matrix_shape(tensor.shape)[::-1], tensor)
+        data, out_scales = new_array(shapes[0], tensor), new_array(shapes[1], tensor)
         cast_transpose_into(tensor, scales, fmt, swizzled, data, out_scales)
         return self._rowwise_tensor(data, out_scales, dtype, self.dtype, bool(swizzled))
 
@@ -189,7 +182,9 @@ class MXFP8Quantizer:
             if not in_use:
                 data = scales = None
             elif (
-                data is None or tuple(data.shape) != dst.shape or not all(map(is_contiguous, (data, scales)))
+                data is None
+                or tuple(data.shape) != dst.shape
+                or not (is_contiguous(data) and is_contiguous(scales))
             ):
                 data, scales = (
                     new_array(dst.shape, like),
@@ -203,18 +198,19 @@ class MXFP8Quantizer:
     def _rowwise_tensor(
         self, data: Array, scales: Array, dtype: DTypeLike, fp8_dtype: DType, swizzled: bool
     ) -> MXFP8Tensor:
-        quantizer = self.copy()
-        quantizer.dtype, quantizer.optimize_for_gemm = fp8_dtype, swizzled
-        quantizer.set_usage(rowwise=True, columnwise=False)
-        return MXFP8Tensor(
+        result = MXFP8Tensor(
             data.shape,
             dtype,
             fp8_dtype=fp8_dtype,
-            quantizer=quantizer,
+            quantizer=self,
             rowwise_data=data,
             rowwise_scale_inv=scales,
             with_gemm_swizzled_scales=swizzled,
         )
+        quantizer = result._quantizer  # its own copy
+        quantizer.dtype, quantizer.optimize_for_gemm = fp8_dtype, swizzled
+        quantizer.set_usage(rowwise=True, columnwise=False)
+        return result
 
 
 def _splits_into_blocks(shape: Sequence[int]) -> bool:
@@ -231,6 +227,33 @@ def _check_shape(shape: Sequence[int], error: type[Exception]) -> None:
 
 def _checked_source(tensor: Array) -> Array:
     tensor = as_operand(tensor, "tensor")
-    check_float(tensor.dtype, "tensor")
-    _check_shape(tensor.shape, RuntimeError)
+    _check_source(tensor.shape, tensor.dtype)
     return tensor
+
+
+@_remembered
+def _check_source(shape: tuple[int, ...], dtype: DTypeLike) -> None:
+    check_float(dtype, "tensor")
+    _check_shape(shape, RuntimeError)
+
+
+@_remembered
+def _transposed_shapes(
+    shape: tuple[int, ...],
+    dtype: DTypeLike,
+    fake_dtype: DTypeLike,
+    scales_shape: tuple[int, ...],
+    scales_dtype: DTypeLike,
+) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Those of the payload and scales that cast-and-transpose makes, if it accepts these arguments."""
+    check_float(dtype, "tensor")
+    check_float(fake_dtype, "fake_dtype")
+    check_bytes(scales_dtype, "columnwise_scale_inv")
+    _check_shape(shape, ValueError)
+    rows, columns = matrix_shape(shape)
+    if scales_shape != (expected := scale_shape(rows, columns, columnwise=True)):
+        raise ValueError(
+            f"columnwise_scale_inv has shape {tuple(scales_shape)}; "
+            f"pass the tensor's compact column-wise scales, of shape {expected}"
+        )
+    return (columns, rows), scale_shape(columns, rows)
