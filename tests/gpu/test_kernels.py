@@ -12,7 +12,9 @@ from triton_runs import DEVICE, INTERPRETED, needs_a_gpu
 
 from blockscale import mx
 from blockscale.arrays import same_kind
-from blockscale.gpu.tuning import HOPPER, PORTABLE, Tile, tuning_for
+from blockscale.gpu.tuning import CDNA, HOPPER, PORTABLE, Tile, tuning_for
+from blockscale.mx.dtypes import FP8_RULES
+from blockscale.mx.operations import quantize_operands
 from blockscale.torch import MXLinear
 
 pytest.importorskip("triton")
@@ -122,6 +124,25 @@ def test_unaligned_and_strided_views_after_aligned_ones():
     assert torch.equal(turned._rowwise_data, out._columnwise_data.t())
 
 
+@each_variant
+def test_a_decoding_cast_gives_what_dequantizing_would(dtype, fp8):
+    x, quantizer = hostile_matrix(dtype), mx.MXFP8Quantizer(fp8, columnwise=False)
+    results = quantize_operands(on_device(x), FP8[fp8], FP8_RULES[fp8], True, True, decoded=(True, True))
+    for (values, _), source in zip(results, (x, x.T), strict=True):
+        expected = quantizer(source).dequantize(dtype="bfloat16")
+        np.testing.assert_array_equal(values.float().cpu(), expected.astype(np.float32))
+
+
+@pytest.mark.parametrize("tiles", [CDNA, PORTABLE._replace(rowwise=Tile(8, 512, 4))], ids=["cdna", "flat"])
+def test_wide_tiles(tiles, use_tuning):
+    use_tuning(tiles, all_tensors=INTERPRETED)
+    x = noise(160, 544)
+    for columnwise in (False, True):
+        quantizer = mx.MXFP8Quantizer(E4M3, columnwise=columnwise)
+        assert_same_bytes(result := quantizer(on_device(x)), quantizer(x))
+    assert_same_values(result, quantizer(x))
+
+
 def test_swizzle_zeroes_the_padding():
     scales = np.random.default_rng(0).integers(1, 256, (256, 8), np.uint8)
     result = mx.swizzle_scales(on_device(scales), (160, 160))
@@ -136,8 +157,19 @@ def test_linear_layer(grad_dtype, dtype):
 
 
 def test_tiles_in_groups_cover_a_product(use_tuning):
-    use_tuning(PORTABLE._replace(matmul=Tile(32, 64, 4, group=2), depth=64), all_tensors=INTERPRETED)
+    use_tuning(PORTABLE._replace(matmul=Tile(32, 64, 4, group=2, depth=64)), all_tensors=INTERPRETED)
     assert_matches_float64(MXLinear(128, 96, device=DEVICE), tokens=(70,))
+
+
+@pytest.mark.parametrize("grad_dtype", FP8, ids=lambda fp8: fp8.name)
+def test_products_of_codes_and_scales(grad_dtype, use_tuning, monkeypatch):
+    """The interpreter decodes in place of `tl.dot_scaled`, so there this checks addresses and edges alone."""
+    tuning = PORTABLE._replace(scaled_matmul=Tile(64, 64, 4, group=2)) if INTERPRETED else tuning_for(DEVICE)
+    use_tuning(tuning, all_tensors=INTERPRETED)
+    if tuning.scaled_matmul:
+        monkeypatch.setattr("blockscale.torch.gemm._has_block_scaled_cores", lambda device: False)
+        monkeypatch.setattr("blockscale.gpu.gemm.matmul", None)
+    assert_matches_float64(MXLinear(288, 96, device=DEVICE, grad_dtype=grad_dtype), tokens=(150,))
 
 
 @pytest.mark.parametrize("exponent", [-130, -120, 120])

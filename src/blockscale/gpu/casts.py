@@ -6,8 +6,8 @@ import triton.language as tl
 from blockscale.gpu.elements import (
     decode,
     e8m0_values,
-    encode,
     load_floats,
+    payload,
     scale_bytes,
     scale_offset,
     store_floats,
@@ -40,23 +40,26 @@ def cast(
     """Quantizes in both directions with one read. Arrays that are None are compiled out.
 
     `given` holds compact column-wise scales to use. `transposed` turns the column-wise payload.
+    A payload array of bf16 gets the codes' values, and needs no scales beside it.
     Tiles also cover the scales' padding, where masked loads give zeros, and zeros give the scale byte 0.
     """
     top, left = tile_origin(padded_rows, padded_columns, height, width, group)
     # The tile's rows come from its blocks in turn, which leaves most of a column's block in one thread.
-    stack: tl.constexpr = height // 32
+    stack: tl.constexpr = (height + 31) // 32
     turn = tl.arange(0, height)[:, None]
     row, column = top + turn % stack * 32 + turn // stack, left + tl.arange(0, width)[None, :]
     at, inside = row * columns + column, (row < rows) & (column < columns)
     x = load_floats(source + at, inside)
-    if row_scales is not None:
+    if row_data is not None:
         blocks = tl.reshape(x, (height, width // 32, 32))
         scales = scale_bytes(blocks, 2, rule)
-        tl.store(row_data + at, tl.reshape(encode(blocks, scales[:, :, None], element), x.shape), inside)
-        block = left // 32 + tl.arange(0, width // 32)[None, :]
-        in_padded = (row < padded_rows) & (block < padded_columns // 32)
-        tl.store(row_scales + scale_offset(row_layout, row, block), scales, in_padded)
-    if column_scales is not None:
+        codes = payload(blocks, scales[:, :, None], element, row_data)
+        tl.store(row_data + at, tl.reshape(codes, x.shape), inside)
+        if row_scales is not None:
+            block = left // 32 + tl.arange(0, width // 32)[None, :]
+            in_padded = (row < padded_rows) & (block < padded_columns // 32)
+            tl.store(row_scales + scale_offset(row_layout, row, block), scales, in_padded)
+    if column_data is not None or column_scales is not None:
         blocks = tl.reshape(x, (32, stack, width))
         block = top // 32 + tl.arange(0, stack)[:, None]
         in_padded = (block < padded_rows // 32) & (column < padded_columns)
@@ -65,9 +68,10 @@ def cast(
         else:
             kept = (block < rows // 32) & (column < columns) if swizzled else in_padded
             scales = tl.load(given + block * padded_columns + column, kept, other=0).to(tl.int32)
-        tl.store(column_scales + scale_offset(column_layout, column, block), scales, in_padded)
+        if column_scales is not None:
+            tl.store(column_scales + scale_offset(column_layout, column, block), scales, in_padded)
         if column_data is not None:
-            codes = encode(blocks, scales[None, :, :], element)
+            codes = payload(blocks, scales[None, :, :], element, column_data)
             if transposed:
                 codes = tl.reshape(tl.permute(codes, 2, 1, 0), (width, height))
                 line, place = left + tl.arange(0, width)[:, None], top + tl.arange(0, height)[None, :]

@@ -37,20 +37,27 @@ def load_floats(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def store_floats(pointers: tl.tensor, v: tl.tensor, mask: tl.tensor, native: tl.constexpr) -> None:
-    if pointers.dtype.element_ty == tl.bfloat16 and not native:
+def narrowed(v: tl.tensor, dtype: tl.constexpr, native: tl.constexpr) -> tl.tensor:
+    if dtype == tl.bfloat16 and not native:
         bits = tl.where(is_nan(v), 0x7FC0, (as_bits(v) + 0x7FFF + ((as_bits(v) >> 16) & 1)) >> 16)
         v = bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
-    tl.store(pointers, v, mask)
+    return v.to(dtype)
+
+
+@triton.jit
+def store_floats(pointers: tl.tensor, v: tl.tensor, mask: tl.tensor, native: tl.constexpr) -> None:
+    tl.store(pointers, narrowed(v, pointers.dtype.element_ty, native), mask)
 
 
 @triton.jit
 def scale_bytes(x: tl.tensor, axis: tl.constexpr, rule: tl.constexpr) -> tl.tensor:
     """One for each block along `axis`. `rule` holds a ScaleRule's factor, carry and headroom."""
-    largest = tl.max(tl.where(x == x, tl.abs(x), 0.0), axis)
-    target = as_bits(largest * rule[0])
+    # One shift-and-add drops the sign and takes Inf to the top of int32. NaNs wrap around, to below `zero`.
+    zero: tl.constexpr = -0x7F000002
+    largest = (tl.maximum(tl.max((as_bits(x) << 1) + zero, axis), zero) - zero) >> 1 & 0x7FFFFFFF
+    target = as_bits(as_float(largest) * rule[0])
     exponent = tl.minimum(tl.maximum(((target + rule[1]) >> 23) - rule[2], 0), 254)
-    return tl.where(as_bits(largest) == 0x7F800000, 254, tl.where(target <= 0x400000, 0, exponent))
+    return tl.where(largest == 0x7F800000, 254, tl.where(target <= 0x400000, 0, exponent))
 
 
 @triton.jit
@@ -60,10 +67,9 @@ def e8m0_values(scales: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def encode(x: tl.tensor, scales: tl.tensor, element: tl.constexpr) -> tl.tensor:
+def encode(v: tl.tensor, element: tl.constexpr) -> tl.tensor:
     m: tl.constexpr = element[0]
     bias: tl.constexpr = element[1]
-    v = x * e8m0_values(tl.where(scales == 255, 255, 254 - scales))
     if element[4]:
         return v.to(tl.float8e5 if element[3] else tl.float8e4nv).to(tl.uint8, bitcast=True)
     bits = tl.minimum(as_bits(v) & 0x7FFFFFFF, (element[2] << (23 - m)) + ((127 - bias) << 23))
@@ -90,10 +96,35 @@ def decode(codes: tl.tensor, element: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def rounded(v: tl.tensor, element: tl.constexpr) -> tl.tensor:
+    """The value of `v`'s code. Integer arithmetic gets there sooner without the code."""
+    m: tl.constexpr = element[0]
+    bias: tl.constexpr = element[1]
+    if element[4]:
+        return decode(encode(v, element), element)
+    bits = tl.minimum(as_bits(v) & 0x7FFFFFFF, (element[2] << (23 - m)) + ((127 - bias) << 23))
+    # Its last place is the step between codes of this size.
+    anchor = as_float(tl.maximum(bits & 0x7F800000, (128 - bias) << 23) + ((23 - m) << 23))
+    magnitude = as_bits(as_float(bits) + anchor - anchor)
+    return tl.where(is_nan(v), v, as_float(magnitude | (as_bits(v) >> 31 << 31)))
+
+
+@triton.jit
+def payload(x: tl.tensor, scales: tl.tensor, element: tl.constexpr, target: tl.tensor) -> tl.tensor:
+    """The codes of `x`, or, if `target` points to bf16, the values that dequantizing them would give."""
+    v = x * e8m0_values(tl.where(scales == 255, 255, 254 - scales))
+    if target.dtype.element_ty == tl.bfloat16:
+        result = narrowed(rounded(v, element) * e8m0_values(scales), tl.bfloat16, element[4])
+    else:
+        result = encode(v, element)
+    return result
+
+
+@triton.jit
 def scale_offset(layout: tl.tuple, line: tl.tensor, block: tl.tensor) -> tl.tensor:
     """`layout` holds the fields of a ScaleLayout."""
-    lines = line // 128 * layout[0] + line % 128 // 32 * layout[1] + line % 32 * layout[2]
-    return lines + block // 4 * layout[3] + block % 4 * layout[4]
+    lines = (line >> 7) * layout[0] + (line >> 5 & 3) * layout[1] + (line & 31) * layout[2]
+    return lines + (block >> 2) * layout[3] + (block & 3) * layout[4]
 
 
 @triton.jit

@@ -14,11 +14,20 @@ from torch import Tensor
 from triton import cdiv
 from triton.runtime import driver
 
-from blockscale.formats.microscaling import MicroFormat, ScaleLayout, ScaleRule, scale_layout, scale_shape
+from blockscale.formats.microscaling import (
+    MICRO_FORMATS,
+    MicroFormat,
+    ScaleLayout,
+    ScaleRule,
+    scale_layout,
+    scale_shape,
+)
 from blockscale.gpu import casts, gemm
 from blockscale.gpu.tuning import Tile, tuning_for
 
-_planned = functools.lru_cache(maxsize=1024)
+_planned = functools.lru_cache(maxsize=1024)  # formats go by name, which is quicker to hash
+_NO_RULE = ScaleRule()
+_Operand = tuple[Tensor, Tensor, MicroFormat]  # codes, compact scales and format
 
 
 class _Launch:
@@ -30,15 +39,28 @@ class _Launch:
         self._numbers = *numbers, tile.height, tile.width, tile.group
         self._binaries: dict[tuple, Any] = {}
 
-    def __call__(self, first: Tensor, *others: Tensor | None) -> None:
-        # With the numbers fixed, these choose the binary. Triton's own search costs more than a launch.
-        key = tuple([x if x is None else (x.dtype, x.data_ptr() % 16) for x in (first, *others)])
-        arguments, device = (first, *others, *self._numbers), first.get_device()
-        with torch.cuda.device(device):
-            if binary := self._binaries.get(key):
-                binary(*arguments, stream=driver.active.get_current_stream(device))
-            elif compiled := self._kernel[self._grid](*arguments, **self._options):  # None if interpreted
-                self._binaries[key] = compiled[self._grid]
+    def __call__(self, *tensors: Tensor | None) -> None:
+        """The first is never None. Triton's own search for the binary costs more than a launch."""
+        key: list[Any] = []  # with the numbers fixed, this chooses the binary
+        addresses: list[int | None] = []
+        for x in tensors:
+            if x is None:
+                addresses.append(None)
+                key.append(None)
+            else:
+                addresses.append(address := x.data_ptr())
+                key += x.get_device(), x.dtype, address % 16
+        device, binary = key[0], self._binaries.get(tuple(key))
+        if binary is None:
+            with torch.cuda.device(device):
+                if compiled := self._kernel[self._grid](*tensors, *self._numbers, **self._options):
+                    self._binaries[tuple(key)] = compiled[self._grid]  # the interpreter gives none
+        elif device == (active := driver.active).get_current_device():
+            # Given a tensor, Triton would ask the driver where it lies. The key's first launch did that.
+            binary(*addresses, *self._numbers, stream=active.get_current_stream(device))
+        else:
+            with torch.cuda.device(device):
+                binary(*addresses, *self._numbers, stream=active.get_current_stream(device))
 
 
 @torch.compiler.disable
@@ -53,8 +75,12 @@ def quantize(
     column_scales: Tensor | None,
     transposed: bool = False,
 ) -> None:
-    """Writes the scales' padding too. If `transposed`, the column-wise outputs are row-wise, of xᵀ."""
-    launch = _cast(x.device, x.shape, None, fmt, rule, swizzled, column_scales is not None, transposed)
+    """Writes the scales' padding too. If `transposed`, the column-wise outputs are row-wise, of xᵀ.
+
+    A payload of bf16 is written dequantized, and its scales may be None.
+    """
+    columnwise = transposed or column_scales is not None
+    launch = _cast(x.device, x.shape, None, fmt.name, rule, swizzled, columnwise, transposed)
     launch(x, None, row_data, row_scales, column_data, column_scales)
 
 
@@ -63,7 +89,8 @@ def cast_transpose(
     x: Tensor, fmt: MicroFormat, scales: Tensor, swizzled: bool, out: Tensor, out_scales: Tensor
 ) -> None:
     """Moves the scales too. `x` may have any shape."""
-    launch = _cast(x.device, tuple(out.shape)[::-1], scales.shape, fmt, ScaleRule(), swizzled, True, True)
+    columns, rows = out.shape
+    launch = _cast(x.device, (rows, columns), scales.shape, fmt.name, _NO_RULE, swizzled, True, True)
     launch(x, scales, None, None, out, out_scales)
 
 
@@ -78,7 +105,7 @@ def move_scales(
 def dequantize(
     data: Tensor, scales: Tensor, fmt: MicroFormat, columnwise: bool, _amax: None, out: Tensor
 ) -> None:
-    _dequantize(out.device, out.shape, fmt, columnwise)(data, scales, out)
+    _dequantize(out.device, out.shape, fmt.name, columnwise)(data, scales, out)
 
 
 @torch.compiler.disable
@@ -87,19 +114,34 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
     _matmul(out.device, out.shape, a.shape[1])(a, b, bias, out)
 
 
+@torch.compiler.disable
+def scaled_matmul(a: _Operand, b: _Operand, bias: Tensor | None, out: Tensor) -> None:
+    """The same for row-wise MXFP8, on a device that `has_scaled_matmul`."""
+    launch = _scaled_matmul(out.device, out.shape, a[0].shape[1], a[2].name, b[2].name)
+    launch(*a[:2], *b[:2], bias, out)
+
+
+@_planned
+def has_scaled_matmul(device: torch.device) -> bool:
+    return tuning_for(device).scaled_matmul is not None
+
+
 @_planned
 def _cast(
     device: torch.device,
     shape: tuple[int, int],
     given_shape: tuple[int, int] | None,
-    fmt: MicroFormat,
+    fmt: str,
     rule: ScaleRule,
     swizzled: bool,
     columnwise: bool,
     transposed: bool,
 ) -> _Launch:
     tuning, (blocks, lines) = tuning_for(device), given_shape or scale_shape(*shape, columnwise=True)
-    tile = tuning.transposed if transposed else tuning.columnwise if columnwise else tuning.rowwise
+    if transposed:
+        tile = tuning.transposed if given_shape else tuning.operands
+    else:
+        tile = tuning.columnwise if columnwise else tuning.rowwise
     padded = 32 * blocks, lines
     layouts = (
         scale_layout(scale_shape(*shape), False, swizzled),
@@ -117,7 +159,7 @@ def _move(device: torch.device, lines: int, blocks: int, old: ScaleLayout, new: 
 
 
 @_planned
-def _dequantize(device: torch.device, shape: tuple[int, int], fmt: MicroFormat, columnwise: bool) -> _Launch:
+def _dequantize(device: torch.device, shape: tuple[int, int], fmt: str, columnwise: bool) -> _Launch:
     tuning, layout = tuning_for(device), scale_layout(scale_shape(*shape, columnwise), columnwise, False)
     constants = columnwise, _element(fmt, tuning.native)
     return _Launch(casts.dequantize, tuning.dequantize, shape, *shape, tuple(layout), *constants)
@@ -126,10 +168,18 @@ def _dequantize(device: torch.device, shape: tuple[int, int], fmt: MicroFormat, 
 @_planned
 def _matmul(device: torch.device, shape: tuple[int, int], length: int) -> _Launch:
     tuning = tuning_for(device)
-    depth = math.gcd(tuning.depth, length)
+    depth = math.gcd(tuning.matmul.depth, length)
     return _Launch(gemm.matmul, tuning.matmul, shape, *shape, length, tuning.native, depth)
 
 
-def _element(fmt: MicroFormat, native: bool) -> tuple[int, ...]:
-    element = fmt.element
+@_planned
+def _scaled_matmul(device: torch.device, shape: tuple[int, int], length: int, *formats: str) -> _Launch:
+    tuning = tuning_for(device)
+    assert tuning.scaled_matmul is not None
+    elements = (_element(fmt, tuning.native) for fmt in formats)
+    return _Launch(gemm.scaled_matmul, tuning.scaled_matmul, shape, *shape, length, *elements)
+
+
+def _element(fmt: str, native: bool) -> tuple[int, ...]:
+    element = MICRO_FORMATS[fmt].element
     return element.mantissa_bits, element.bias, element.largest_code, element.has_infinity, native

@@ -74,12 +74,21 @@ def cast_transpose_into(
 
 
 def quantize_operands(
-    x: Array, fmt: MicroFormat, rule: ScaleRule, plain: bool, transposed: bool
+    x: Array, fmt: MicroFormat, rule: ScaleRule, plain: bool, transposed: bool, decoded: tuple[bool, bool]
 ) -> tuple[Pair, Pair]:
-    """The row-wise forms of a matrix and of its transpose, as asked for, with compact scales."""
+    """The row-wise forms of a matrix and of its transpose, as asked for, with compact scales.
+
+    On a GPU, each may be `decoded`: its values in bf16, and no scales.
+    """
+
+    def new(rows: int, columns: int, as_values: bool) -> Pair:
+        return (
+            (new_array((rows, columns), x, "bfloat16"), None) if as_values else new_rowwise(rows, columns, x)
+        )
+
     rows, columns = x.shape
-    rowwise = new_rowwise(rows, columns, x) if plain else ABSENT
-    turned = new_rowwise(columns, rows, x) if transposed else ABSENT
+    rowwise = new(rows, columns, decoded[0]) if plain else ABSENT
+    turned = new(columns, rows, decoded[1]) if transposed else ABSENT
     if transposed and on_gpu(x):
         kernels(True).quantize(readable(x), fmt, rule, False, *rowwise, *turned, transposed=True)
     elif transposed:

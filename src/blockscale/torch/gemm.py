@@ -1,8 +1,9 @@
 """The product of two row-wise MXFP8 matrices, by the best means on their device.
 
-The two GPU routes have not run on a GPU.
+The three GPU routes have not run on a GPU.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -15,13 +16,20 @@ from blockscale.ops.matmul import Mxfp8Operand, mxfp8_matmul
 
 
 class Operand(NamedTuple):
-    codes: torch.Tensor
+    codes: torch.Tensor  # or their values in bf16, with no scales: see `multiplies_decoded`
     scales: torch.Tensor  # compact
     fmt: MicroFormat
 
 
+def multiplies_decoded(x: torch.Tensor, fmt: MicroFormat) -> bool:
+    """Whether `x`'s device multiplies `fmt` by E4M3 in bf16, and so takes decoded operands."""
+    if not on_gpu(x) or (fmt == MXFP8_E4M3 and _has_block_scaled_cores(x.device)):
+        return False
+    return not kernels(True).has_scaled_matmul(x.device)
+
+
 def tn_matmul(a: Operand, b: Operand, dtype: torch.dtype, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """`a @ b.T + bias`, summed in float32 and rounded once."""
+    """`a @ b.T + bias`, summed in float32 and rounded once. On a GPU, `b` is E4M3."""
     shape, bias = (len(a.codes), len(b.codes)), None if bias is None else bias.detach().float().contiguous()
     if 0 in (*shape, a.codes.shape[1]):
         return a.codes.new_zeros(shape, dtype=dtype)
@@ -34,16 +42,23 @@ def tn_matmul(a: Operand, b: Operand, dtype: torch.dtype, bias: torch.Tensor | N
         )
         return same_kind(product, a.codes)
     if a.fmt == b.fmt == MXFP8_E4M3 and _has_block_scaled_cores(a.codes.device):
-        return (
-            _scaled_mm(a, b, dtype) if bias is None else _scaled_mm(a, b, torch.float32).add_(bias).to(dtype)
-        )
-    # bf16 holds an FP8 value times a power of two exactly, down to multiples of 2^-133.
-    decoded = [dequantized(*x, torch.bfloat16, swizzled=False) for x in (a, b)]
+        if bias is None:
+            return _scaled_mm(a, b, dtype)
+        return torch.add(_scaled_mm(a, b, torch.float32), bias, out=a.codes.new_empty(shape, dtype=dtype))
     out = a.codes.new_empty(shape, dtype=dtype)
-    kernels(True).matmul(*decoded, bias, out)
+    if kernels(True).has_scaled_matmul(out.device):
+        kernels(True).scaled_matmul(a, b, bias, out)
+    else:
+        kernels(True).matmul(_decoded(a), _decoded(b), bias, out)
     return out
 
 
+def _decoded(x: Operand) -> torch.Tensor:
+    """bf16 holds an FP8 value times a power of two exactly, down to multiples of 2^-133."""
+    return x.codes if x.codes.dtype == torch.bfloat16 else dequantized(*x, torch.bfloat16, swizzled=False)
+
+
+@functools.cache
 def _has_block_scaled_cores(device: torch.device) -> bool:
     """NVIDIA's Blackwell and later."""
     return torch.version.cuda is not None and torch.cuda.get_device_capability(device) >= (10, 0)

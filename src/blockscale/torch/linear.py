@@ -12,7 +12,7 @@ from blockscale.formats.microscaling import MXFP8_E4M3
 from blockscale.mx import DType
 from blockscale.mx.dtypes import FP8_RULES, fp8_format
 from blockscale.mx.operations import quantize_operands
-from blockscale.torch.gemm import Operand, tn_matmul
+from blockscale.torch.gemm import Operand, multiplies_decoded, tn_matmul
 
 _BLOCK = 32
 
@@ -110,8 +110,8 @@ class _Linear(torch.autograd.Function):
         is_recording: bool,
     ) -> torch.Tensor:
         wants_dx, wants_dw = (is_recording and needed for needed in ctx.needs_input_grad[:2])
-        x, x_turned = _operands(_as_whole_blocks(input), DType.kFloat8E4M3, True, wants_dw)
-        w, w_turned = _operands(weight, DType.kFloat8E4M3, True, wants_dx)
+        x, x_turned = _operands(_as_whole_blocks(input), DType.kFloat8E4M3, True, wants_dw, saved=True)
+        w, w_turned = _operands(weight, DType.kFloat8E4M3, True, wants_dx, saved=True)
         ctx.save_for_backward(*w_turned[:2], *x_turned[:2])
         ctx.input_shape, ctx.grad_dtype = input.shape, grad_dtype
         ctx.dtypes = input.dtype, weight.dtype
@@ -125,7 +125,7 @@ class _Linear(torch.autograd.Function):
         w_codes, w_scales, x_codes, x_scales = ctx.saved_tensors
         wants_dx, wants_dw, wants_db = ctx.needs_input_grad[:3]
         tokens, dx, dw, db = _as_whole_blocks(grad), None, None, None
-        dy, dy_turned = _operands(tokens, ctx.grad_dtype, wants_dx, wants_dw)
+        dy, dy_turned = _operands(tokens, ctx.grad_dtype, wants_dx, wants_dw, saved=False)
         if wants_dx:
             dx = tn_matmul(dy, Operand(w_codes, w_scales, MXFP8_E4M3), ctx.dtypes[0])
             dx = _without_padding(dx, ctx.input_shape)
@@ -151,9 +151,15 @@ def _without_padding(tokens: torch.Tensor, input_shape: torch.Size) -> torch.Ten
     return tokens[: input_shape[:-1].numel()].reshape(*input_shape[:-1], tokens.shape[1])
 
 
-def _operands(x: torch.Tensor, fp8_dtype: DType, plain: bool, transposed: bool) -> tuple[Operand, Operand]:
-    """The row-wise forms of `x` and of its transpose. One that is not asked for holds Nones."""
+def _operands(
+    x: torch.Tensor, fp8_dtype: DType, plain: bool, transposed: bool, saved: bool
+) -> tuple[Operand, Operand]:
+    """The row-wise forms of `x` and of its transpose. One that is not asked for holds Nones.
+
+    Where products take bf16, the cast decodes them at once, except for a transpose that will be `saved`.
+    """
     check_float(x.dtype, "tensor")
     fmt, rule = fp8_format(fp8_dtype), FP8_RULES[fp8_dtype]
-    outputs = quantize_operands(x, fmt, rule, plain, transposed)
+    decoded = multiplies_decoded(x, fmt)
+    outputs = quantize_operands(x, fmt, rule, plain, transposed, (decoded, decoded and not saved))
     return Operand(*outputs[0], fmt), Operand(*outputs[1], fmt)
