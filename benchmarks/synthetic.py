@@ -9,6 +9,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 from measuring import WORK
+from tokenizers import Tokenizer
 
 import blockscale
 from blockscale.files.hub import resolve_source
@@ -28,6 +29,12 @@ _NARROW = _COMMON | {
     "intermediate_size": 768,
     "num_attention_heads": 4,
 }
+_QWEN35_27B = (
+    _COMMON
+    | {"model_type": "qwen3_5_text", "hidden_size": 5120, "intermediate_size": 17408, "num_hidden_layers": 64}
+    | {"num_attention_heads": 24, "num_key_value_heads": 4, "linear_num_value_heads": 48}
+    | {"vocab_size": 248320, "tie_word_embeddings": False}
+)
 CONFIGS = {
     "shallow-llama": _NARROW | {"num_hidden_layers": 6},
     "deep-llama": _NARROW | {"num_hidden_layers": 60},
@@ -40,22 +47,26 @@ CONFIGS = {
     "wide-qwen35": _COMMON  # 2 GB in 4 bits
     | {"model_type": "qwen3_5_text", "hidden_size": 2560, "intermediate_size": 9216, "num_hidden_layers": 32}
     | {"num_attention_heads": 16, "num_key_value_heads": 4},
-    "qwen35-27b": _COMMON  # only ever hollow
-    | {"model_type": "qwen3_5_text", "hidden_size": 5120, "intermediate_size": 17408, "num_hidden_layers": 64}
-    | {"num_attention_heads": 24, "num_key_value_heads": 4, "linear_num_value_heads": 48}
-    | {"vocab_size": 248320, "tie_word_embeddings": False},
+    "narrow-qwen35": _NARROW | {"model_type": "qwen3_5_text", "num_hidden_layers": 4, "vocab_size": 512},
+    "qwen35-27b": _QWEN35_27B,  # only ever hollow
+    "qwen35-27b-sixteenth": _QWEN35_27B | {"num_hidden_layers": 4, "vocab_size": 15 * 1024},
 }
 
 
-def checkpoint(name: str, hollow: bool = False) -> Path:
-    """A folder for a name in CONFIGS, or for a hub id. Hollow weights are zeros that take no disk space."""
+def checkpoint(name: str, hollow: bool = False, tokenizer: Tokenizer | None = None) -> Path:
+    """A folder for a name in CONFIGS, or for a hub id. Hollow weights are zeros that take no disk space.
+
+    Without a tokenizer, SMALL's is downloaded.
+    """
     if name not in CONFIGS:
         return resolve_source(name)
     folder = WORK / name
     if not (folder / "model.safetensors").exists():
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "config.json").write_text(json.dumps(CONFIGS[name]))
-        for file in ("tokenizer.json", "tokenizer_config.json"):
+        if tokenizer:
+            tokenizer.save(str(folder / "tokenizer.json"))
+        for file in () if tokenizer else ("tokenizer.json", "tokenizer_config.json"):
             shutil.copyfile(resolve_source(SMALL) / file, folder / file)
         _write_weights(folder / "draft", _shapes(Config(folder / "config.json", CONFIGS[name])), hollow)
         (folder / "draft").rename(folder / "model.safetensors")

@@ -13,7 +13,7 @@ from tiny_models import edit_json, edit_weights
 from tiny_tokenizers import byte_level_tokenizer
 
 from blockscale import quantize_model
-from blockscale.evaluation import divergence
+from blockscale.backends.cpu.device import Cpu
 from blockscale.files.imatrix import read_totals
 from blockscale.jobs import compare as comparison
 from blockscale.runtime.language_model import load
@@ -52,7 +52,7 @@ def test_perplexity_is_llama_cpps(bos, capsys):
 
 
 def test_divergence_is_llama_cpps(capsys, monkeypatch):
-    monkeypatch.setattr(divergence, "_SLICE_LOGITS", 512 * 17)
+    monkeypatch.setattr(Cpu.limits, "logits", 512 * 17)
     # Decoded, because the two would round the activations of a quantized product differently.
     quantize_model("q4.gguf", "decoded.gguf", preset="F32", allow_requantize=True)
     base, own = (np.exp(predicted(model)[0]) for model in ("model.gguf", "decoded.gguf"))

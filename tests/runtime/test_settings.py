@@ -38,7 +38,11 @@ def squares(model):
     return collect_squares(Runner(model, Cpu(2)), np.array([TOKENS[:2]]), Observer())
 
 
-@pytest.mark.parametrize("use", [Engine, squares])
+def loaded(model):
+    return Engine(model, Cpu(2))
+
+
+@pytest.mark.parametrize("use", [loaded, squares])
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [

@@ -94,6 +94,10 @@ class Limits(Protocol):
         """Of hidden states. A longer text takes several passes over the model."""
 
     @property
+    def moment_bytes(self) -> int:
+        """Of experts' second moments. More experts take several passes over the text."""
+
+    @property
     def logits(self) -> int: ...
 
     def tokens(self, trace: Trace, length: int) -> tuple[int, int]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from blockscale.backends.choice import GPU_HINT
 from blockscale.backends.device import Device
+from blockscale.calibration.fitting.moments import Moments
 from blockscale.calibration.sizing.survey import MIDDLE_SPANS, PROBE_TOKENS
 from blockscale.files.model import Model
 from blockscale.models.architecture import network_for
@@ -36,10 +37,9 @@ def estimate(
         by_layer[trace.sublayer.layer] += _count(trace.matrices)
     tables, widest = _count({*structure.tables, *structure.head.matrices}), _widest_input(structure)
     streams = 3 * tokens + surveys * 2 * PROBE_TOKENS * _STREAMS_PER_SPAN * (MIDDLE_SPANS + 2)
-    width = sum(stream.shape[0] for stream in structure.head.inputs)
     working = max(6 * max(by_layer.values()) + 16 * widest**2, 4 * tables)
     copy = writes_text * (by_layer.total() + tables)
-    return seconds, _BASE_BYTES + max(4 * streams * width + working, copy)
+    return seconds, _BASE_BYTES + max(4 * streams * structure.width + working, copy)
 
 
 def _count(matrices: Iterable[Parameter]) -> int:
@@ -51,9 +51,11 @@ def _widest_input(structure: Structure) -> int:
 
 
 def least_device_bytes(structure: Structure) -> int:
-    """What no smaller batch can save: the squares of the widest input, and a correction beside them."""
-    widest, width = _widest_input(structure), sum(stream.shape[0] for stream in structure.head.inputs)
-    return 4 * widest * (_SQUARES_AT_ONCE * widest + 2 * width)
+    """What no smaller batch can save: the squares of the widest input, a correction, and the tokens
+    that wait to be added to them."""
+    widest, width = _widest_input(structure), structure.width
+    waiting = 2 * Moments.TOKENS_PER_PRODUCT * (widest + width)
+    return 4 * (widest * (_SQUARES_AT_ONCE * widest + 2 * width) + waiting)
 
 
 def _flops_per_second(device: Device) -> float:

@@ -8,10 +8,8 @@ import numpy as np
 from blockscale.array_api import Array, beside, namespace, on_host
 from blockscale.backends.device import Algebra
 from blockscale.backends.runner import Runner
-from blockscale.evaluation.layerwise import Streams
+from blockscale.evaluation.layerwise import FEWEST_TOKENS, Streams
 from blockscale.evaluation.tallies import Mean
-
-_FEWEST_TOKENS = 16  # in a slice, however large the vocabulary: each slice reads the whole head
 
 
 class Prediction:
@@ -51,7 +49,7 @@ def predictions(
     """For each slice of the tokens and each runner's number: its prediction, and the first runner's."""
     device = runners[0].device
     step = max(
-        _FEWEST_TOKENS, device.limits.logits // max(runner.network.vocabulary_size for runner in runners)
+        FEWEST_TOKENS, device.limits.logits // max(runner.network.vocabulary_size for runner in runners)
     )
     for first in range(0, len(hidden[0]), step):
         part = slice(first, first + step)
@@ -86,10 +84,13 @@ def _divergences(base: Streams, others: Sequence[Streams], first: int) -> tuple[
     for streams in everyone:
         streams.advance(streams.runner.structure.to_hidden)
     is_finite = on_host(namespace(base.arrays[0]).isfinite(base.arrays[0]).all(axis=2))
-    usable = is_finite & (np.arange(base.chunks.shape[1]) >= first)
-    hidden = [own[beside(own, usable)] for own in (streams.arrays.pop() for streams in everyone)]
-    found = np.empty((len(everyone), usable.sum()))
+    chunk_of, places = np.nonzero(is_finite & (np.arange(base.chunks.shape[1]) >= first))
+    hidden = [
+        own[beside(own, chunk_of), beside(own, places)]
+        for own in (streams.arrays.pop() for streams in everyone)
+    ]
+    found = np.empty((len(everyone), len(places)))
     with np.errstate(invalid="ignore"):
         for part, number, own, reference in predictions([streams.runner for streams in everyone], hidden):
             found[number, part] = own.divergence_from(reference)
-    return found[1:], usable.nonzero()[0]
+    return found[1:], chunk_of

@@ -13,6 +13,7 @@ from blockscale.backends.runner import Runner
 from blockscale.models.tracer import Node, Trace
 from blockscale.progress import Observer
 
+FEWEST_TOKENS = 16  # whose logits are made at once, however large the vocabulary: it takes the whole head
 _LONG_RUN = 5e13  # multiply-adds for each thread: half an hour or more
 
 Batch = tuple[slice, slice]  # some chunks, and some of their positions
@@ -123,11 +124,15 @@ def through_body(runner: Runner, chunks: np.ndarray, observer: Observer | None =
 
 def chunks_in_a_pass(runner: Runner, length: int, copies: float = 1) -> int:
     """So that this many copies of their streams stay within the device's limit."""
-    width = sum(stream.shape[0] for stream in runner.structure.head.inputs)
-    return max(1, int(runner.device.limits.pass_bytes / (4 * copies * length * width)))
+    return max(1, int(runner.device.limits.pass_bytes / (4 * copies * length * runner.structure.width)))
 
 
-def mention_a_gpu(runners: Sequence[Runner], tokens: int, observer: Observer) -> None:
-    device, work = runners[0].device, tokens * sum(runner.structure.multiply_adds for runner in runners)
+def check_device(runners: Sequence[Runner], chunks: np.ndarray, observer: Observer) -> None:
+    """Before a run. No smaller batch saves a chunk's stream, keys and values, or a few tokens' logits."""
+    device, work = runners[0].device, chunks.size * sum(runner.structure.multiply_adds for runner in runners)
+    vocabulary = max(runner.network.vocabulary_size for runner in runners)
+    device.limits.require(
+        4 * (3 * chunks.shape[1] * runners[0].structure.width + 6 * FEWEST_TOKENS * vocabulary)
+    )
     if device.name == "cpu" and work > _LONG_RUN * device.threads:
         observer.noted(f"this is a long run for a CPU; {GPU_HINT}")

@@ -10,7 +10,7 @@ from blockscale.array_api import Array, copied
 from blockscale.backends.runner import Runner
 from blockscale.errors import BlockscaleError
 from blockscale.evaluation.divergence import predictions
-from blockscale.evaluation.layerwise import chunks_in_a_pass, mention_a_gpu, through_body
+from blockscale.evaluation.layerwise import check_device, chunks_in_a_pass, through_body
 from blockscale.evaluation.tallies import Distribution, Mean
 from blockscale.progress import Observer
 
@@ -48,7 +48,7 @@ def evaluate(
                 f"{runner.model.name} predicts {runner.network.vocabulary_size:,} tokens and the base "
                 f"{base.network.vocabulary_size:,}; give the model that it was made from as the base"
             )
-    mention_a_gpu(distinct, chunks.size, observer)
+    check_device(distinct, chunks, observer)
     steps = size * sum(len(runner.structure.body) for runner in distinct)
 
     def score_the_rest() -> None:

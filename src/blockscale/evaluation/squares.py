@@ -8,7 +8,7 @@ import numpy as np
 from blockscale.array_api import Array
 from blockscale.backends.device import Algebra
 from blockscale.backends.runner import Runner
-from blockscale.evaluation.layerwise import Streams, Watcher, chunks_in_a_pass, mention_a_gpu, walk
+from blockscale.evaluation.layerwise import Streams, Watcher, check_device, chunks_in_a_pass, walk
 from blockscale.files.imatrix import Totals
 from blockscale.models.ops import Parameter
 from blockscale.models.tracer import Node, Trace
@@ -51,7 +51,7 @@ def collect_squares(
                 streams.watch(structure.head, watchers(structure.head, more))
             totals, done = more, done + len(streams.chunks)
 
-    mention_a_gpu([runner], chunks.size, observer)
+    check_device([runner], chunks, observer)
     runner.device.persist(collect_the_rest)
     if overflowed:
         observer.warned(

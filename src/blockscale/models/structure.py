@@ -33,6 +33,11 @@ class Structure:
         return [*self.body, *(trace for head in self.mtp_heads for trace in head)]
 
     @cached_property
+    def width(self) -> int:
+        """Of all streams together."""
+        return sum(stream.shape[0] for stream in self.head.inputs)
+
+    @cached_property
     def multiply_adds(self) -> int:
         """Of the sublayers' matrices, for one token. A routing is as wide as the experts that it uses."""
         return sum(

@@ -17,7 +17,7 @@ from blockscale.models.tracer import Trace
 
 
 class _Limits:
-    pass_bytes, logits = 2**28, 2**22
+    pass_bytes, moment_bytes, logits = 2**28, 2**29, 2**22
 
     def tokens(self, trace: Trace, length: int) -> tuple[int, int]:
         return 1, 512

@@ -38,7 +38,7 @@ class TorchAlgebra:
     def __init__(self, device: torch.device, observer: Observer) -> None:
         self._device, self._observer = device, observer
         self._rounders: dict[BlockFormat, PanelRounder] = {}
-        self._tries_triton = device.type in ("cuda", "xpu") or os.environ.get("TRITON_INTERPRET") == "1"
+        self._tries_triton = device.type not in ("cpu", "mps") or os.environ.get("TRITON_INTERPRET") == "1"
 
     def alone(self) -> "TorchAlgebra":
         return self

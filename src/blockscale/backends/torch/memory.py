@@ -66,6 +66,10 @@ class Shares:
         return self._share(1 / 16, 2**31)
 
     @property
+    def moment_bytes(self) -> int:
+        return self._share(1 / 8, 2**32)
+
+    @property
     def logits(self) -> int:
         return self._share(1 / 128, 2**27)
 

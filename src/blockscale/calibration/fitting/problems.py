@@ -15,7 +15,6 @@ from blockscale.calibration.fitting.rounding import Hessian, floored, set_diagon
 from blockscale.evaluation.layerwise import Streams
 from blockscale.models.tracer import Node, Trace
 
-_EXPERT_MOMENTS_BYTES = 2**29  # more experts than fit in this take several passes
 _LOOK_UP_SHARE = 0.3  # of the median input energy, added to a tied head's Hessian
 _PRIOR_TOKENS = 32  # an expert's own input sizes count once it has seen more than about this
 
@@ -126,7 +125,9 @@ def _spread_problems(trace: Trace, value: Node, streams: Streams, shared: Hessia
 def _routed_stages(trace: Trace, value: Node, streams: Streams) -> Iterator[list[Problem]]:
     """For a value that each expert has made for itself."""
     matrices, columns = trace.readers[value], value.shape[0]
-    at_once = max(1, _EXPERT_MOMENTS_BYTES // (4 * columns * (columns + Moments.TOKENS_PER_PRODUCT)))
+    at_once = max(
+        1, streams.runner.device.limits.moment_bytes // (4 * columns * (columns + Moments.TOKENS_PER_PRODUCT))
+    )
     for first in range(0, matrices[0].shape[0], at_once):
         experts = range(matrices[0].shape[0])[first : first + at_once]
         moments: dict[int | None, Moments] = {
