@@ -29,6 +29,7 @@ SUITES = {
     "cluster": "",
     "calibrating": "{calibration}",
     "quality": "{eval} {calibration}",
+    "back_ends": "{eval} {calibration}",
     "presets": "{eval} {calibration}",
     "fork": "{fork}/llama-perplexity {eval} {calibration}",
     "safetensors_quality": f"{SMALL} {{eval}} --calibration-text {{calibration}}",

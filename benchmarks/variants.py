@@ -29,6 +29,8 @@ class Variants:
             "self-written": (*PURE, "--calibrate"),
             "91.73MB": (*surveyed, "--target-size", "91.73MB"),
             "102.2MB": (*surveyed, "--target-size", "102.2MB"),
+            "calibrated in torch": (*PURE, *calibrated, "--device", "torch"),
+            "91.73MB in torch": (*calibrated, "--target-size", "91.73MB", "--device", "torch"),
         }
 
     def path(self, name: str) -> Path:
