@@ -36,6 +36,10 @@ class HollowGpu(FakeGpu):
     def panel_rounder(self, fmt):
         return lambda *arrays: self.counts.update(launches=1, panels=1)
 
+    def rough_product(self, x, data, fmt, chosen):
+        self.counts.update(traffic=len(x) * data[0].nbytes, flops=2 * x.numel() * data.shape[1])
+        return x.bfloat16().new_empty(*x.shape[:2], data.shape[1], dtype=x.dtype)
+
 
 def _plausible(like: torch.Tensor) -> torch.Tensor:
     """Sums of 1, checks that pass, and codes of 0."""

@@ -94,7 +94,6 @@ class FakeGpu(TorchDispatchMode):
         self.peak = max(self.peak, self.held)
 
     def panel_rounder(self, fmt):
-        """Stands in for the Triton kernel, which needs contiguous arrays too."""
         kernel = CpuAlgebra(1).panel_rounder(fmt)
 
         def launch(*arrays):
@@ -103,6 +102,12 @@ class FakeGpu(TorchDispatchMode):
             kernel(*(own.inner.numpy() for own in arrays))
 
         return launch
+
+    def rough_product(self, x, data, fmt, chosen):
+        assert isinstance(data, OnGpu) and data.is_contiguous()
+        self.counts.update(rough_products=1)
+        stack = data if chosen is None else data[chosen]
+        return x @ fmt.decode(stack.flatten(end_dim=1)).unflatten(0, stack.shape[:2]).mT
 
 
 @contextmanager
@@ -120,10 +125,9 @@ def fake_gpu(memory=2**34, claims=None, kind=FakeGpu):
     )
     with pytest.MonkeyPatch.context() as patch, gpu:
         patch.setattr("blockscale.backends.torch.finding.found_device", lambda name: META)
-        patch.setattr("blockscale.gpu.rounding.panel_rounder", gpu.panel_rounder)
-        patch.setattr(
-            "blockscale.backends.torch.algebra._agree", lambda *_: True
-        )  # slow here, and not counted
+        # These stand for the Triton kernels, and for their trials.
+        patch.setattr("blockscale.backends.torch.kernels._rounder", lambda fmt, _: gpu.panel_rounder(fmt))
+        patch.setattr("blockscale.backends.torch.kernels._product", lambda *_: gpu.rough_product)
         patch.setattr(torch, "get_device_module", lambda device: module)
         patch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
         yield gpu

@@ -1,6 +1,7 @@
 """Where the tests of Triton kernels run: on a GPU, in Triton's interpreter, or only as far as a binary."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -27,3 +28,17 @@ def assert_passes_in_the_interpreter(*arguments):
     command = [sys.executable, "-m", "pytest", "-q", *arguments]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout
+
+
+def assembly(kernel):
+    return kernel.asm.get("ptx") or kernel.asm["amdgcn"]
+
+
+def spills(kernel, folder):
+    import triton
+
+    if "amdgcn" in kernel.asm:
+        return int(re.search(r"\.vgpr_spill_count: +(\d+)", assembly(kernel))[1])
+    (path := folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])

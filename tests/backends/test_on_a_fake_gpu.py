@@ -64,6 +64,7 @@ def test_the_fake_catches_what_a_gpu_would():
         ("qwen35moe", {"preset": "NVFP4"}),
         ("gemma3-unusual", {"preset": "Q4_0"}),
         ("gpt2", {"calibration_text": None}),
+        ("mixtral", {"calibration_text": None}),
     ],
 )
 def test_calibration_does_as_well_as_on_the_cpu(name, options, text, tmp_path):
@@ -74,6 +75,7 @@ def test_calibration_does_as_well_as_on_the_cpu(name, options, text, tmp_path):
         found = calibrate(source, tmp_path / "gpu.gguf", text, device="cuda", observer=notes, **options)
     expected = calibrate(source, tmp_path / "cpu.gguf", text, **options)
     assert gpu.counts["panels"] and len(notes.notes) == 1  # the estimate
+    assert bool(gpu.counts["rough_products"]) == (text is None)
     # Other roundings of so small a model differ by a tenth or so.
     ours, theirs = (stock_divergence(source, own.files[0], tokens) for own in (found, expected))
     assert ours == pytest.approx(theirs, rel=0.25)

@@ -1,16 +1,19 @@
-"""The torch back end against transformers, and against the obvious reference."""
+"""The torch back end against transformers, and against the obvious reference. On a GPU, if there is one."""
 
 import numpy as np
 import pytest
 import torch
+from calibrating import calibrate, tiny_gguf, write_text
 from random_sublayers import TOKENS as FEW_TOKENS
 from random_sublayers import RandomModel
 from tiny_models import MODELS, TOKENS, reference_logits, save_tiny_model
 
 import blockscale
+from blockscale.array_api import on_host
 from blockscale.backends.choice import open_device
 from blockscale.backends.cpu.device import Cpu
 from blockscale.backends.runner import Runner
+from blockscale.backends.torch.finding import first_gpu
 from blockscale.calibration.tensors import HeldTensor
 from blockscale.evaluation.layerwise import through_body
 from blockscale.files.model import Model
@@ -19,6 +22,7 @@ from blockscale.models.source import open_model
 from blockscale.progress import Observer
 from blockscale.runtime.engine import Engine
 
+NAME = first_gpu() or "torch"
 # Three chunks of a scan, the last of them short.
 CHUNKS = np.random.default_rng(1).integers(3, 300, (3, 150))
 FLOAT32 = 2e-4  # of the logits' spread: both sides sum in float32, in different orders
@@ -26,17 +30,17 @@ FLOAT32 = 2e-4  # of the logits' spread: both sides sum in float32, in different
 
 @pytest.fixture
 def device():
-    return open_device("torch", 1, Observer())
+    return open_device(NAME, 1, Observer())
 
 
 def logits_of(runner, chunks):
     streams = through_body(runner, chunks)
     streams.advance(runner.structure.to_hidden)
-    return np.asarray(runner.logits(streams.arrays[0])).reshape(*chunks.shape, -1)
+    return on_host(runner.logits(streams.arrays[0])).reshape(*chunks.shape, -1)
 
 
 def assert_close(found, expected, share):
-    np.testing.assert_allclose(found, expected, rtol=0, atol=share * np.std(expected))
+    np.testing.assert_allclose(on_host(found), expected, rtol=0, atol=share * np.std(expected))
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -65,7 +69,7 @@ def test_little_memory_changes_only_the_batches(name, monkeypatch, tmp_path):
     """Chunks are cut, and matrices and groups of experts go in slabs."""
     model = save_tiny_model(name, tmp_path)
     monkeypatch.setenv("BLOCKSCALE_DEVICE_MEMORY", "1MB")
-    runner = Runner(open_model(tmp_path), open_device("torch", 1, Observer()))
+    runner = Runner(open_model(tmp_path), open_device(NAME, 1, Observer()))
     assert runner.device.limits.tokens(runner.structure.body[0], 40)[1] < 40
     assert runner.device.limits.rows_to_decode(64) < 64
     assert_close(logits_of(runner, np.array([TOKENS]))[0], reference_logits(model), 0.01)
@@ -81,10 +85,12 @@ def test_any_program_gives_the_references_values(seed, device):
     for size, share in ((count, 1e-5), (3, 0.004)):  # the second caches in fp16, which errs by 2^-11
         recorded = device.record(model.traces, weights, device.caches(model.traces, 1, count), size, size)
         found = [
-            torch.stack(recorded(*(torch.tensor(x[positions]) for x in model.streams), positions=positions))
+            torch.stack(
+                recorded(*(device.put(np.array(x[positions])) for x in model.streams), positions=positions)
+            )
             for positions in np.reshape(FEW_TOKENS, (-1, size))
         ]
-        np.testing.assert_allclose(torch.cat(found, 1), expected, atol=share * abs(expected).max())
+        np.testing.assert_allclose(torch.cat(found, 1).cpu(), expected, atol=share * abs(expected).max())
 
 
 @pytest.mark.parametrize(
@@ -112,16 +118,16 @@ def test_gradients_are_those_of_transformers(name, ours, theirs, device, tmp_pat
     place = {"ids": CHUNKS.ravel(), "positions": np.tile(np.arange(length), count)}
     assert not run(**place)[0].requires_grad
     leaf = runner.weights.with_gradient(parameter)
-    logits = run(**place)[0].unflatten(0, CHUNKS.shape)
+    logits = run(**place)[0].cpu().unflatten(0, CHUNKS.shape)
     torch.nn.functional.cross_entropy(logits[:, :-1].flatten(end_dim=1), ids[:, 1:].flatten()).backward()
     assert_close(leaf.grad, model.get_parameter(theirs).grad.numpy(), 1e-3)
 
 
 @pytest.mark.parametrize("fmt", BLOCK_FORMATS, ids=lambda fmt: fmt.name)
 @pytest.mark.parametrize("rows", [1, 5])
-def test_blocks_decode_as_in_the_kernels(fmt, rows):
+def test_blocks_decode_as_in_the_kernels(fmt, rows, device):
     data = np.random.default_rng(0).integers(0, 256, (rows, fmt.row_bytes(256)), np.uint8)
-    np.testing.assert_array_equal(fmt.decode(torch.from_numpy(data)), Cpu(1).algebra.decode(data, fmt))
+    np.testing.assert_array_equal(fmt.decode(device.put(data)).cpu(), Cpu(1).algebra.decode(data, fmt))
 
 
 def test_nvfp4_takes_its_tensor_scales(device, tmp_path):
@@ -132,3 +138,18 @@ def test_nvfp4_takes_its_tensor_scales(device, tmp_path):
     assert {"blk.0.ffn_up_exps.scale", "blk.0.attn_q.scale"} <= {tensor.name for tensor in quantized.tensors}
     found, expected = (logits_of(Runner(quantized, own), chunks) for own in (device, Cpu(1)))
     assert np.median(abs(found - expected)) < 0.03 * expected.std()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"target_bpw": 6, "types": "q4_0_rocmfp4,q8_0"}], ids=["fit", "survey"]
+)
+def test_calibration_does_as_well_as_on_the_cpu(options, tmp_path):
+    """Other roundings of so small a model differ by a tenth or so."""
+    source, text = tiny_gguf("qwen35", tmp_path), write_text(tmp_path)
+    found, expected = (
+        calibrate(source, tmp_path / f"{name}.gguf", text, device=name, **options).calibration
+        for name in (NAME, "cpu")
+    )
+    assert (
+        found.kld.mean == pytest.approx(expected.kld.mean, rel=0.15) and found.kld.mean < found.plain_kld.mean
+    )

@@ -1,7 +1,6 @@
 """What any machine can check of the Triton kernels: their bytes in the interpreter, and that they compile."""
 
 import re
-import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import MagicMock
@@ -9,7 +8,7 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 from mx_data import E5M2
-from triton_runs import TARGETS, assert_passes_in_the_interpreter, needs_the_compiler
+from triton_runs import TARGETS, assembly, assert_passes_in_the_interpreter, needs_the_compiler, spills
 
 from blockscale import mx
 from blockscale.gpu.tuning import Tile, tuning_of
@@ -39,18 +38,6 @@ MATRIX_INSTRUCTIONS = {
 def test_kernels_in_the_interpreter():
     """There the tunings differ in the product alone."""
     assert_passes_in_the_interpreter(Path(__file__).with_name("test_kernels.py"), "-k", "tuned or linear")
-
-
-def assembly(kernel):
-    return kernel.asm.get("ptx") or kernel.asm["amdgcn"]
-
-
-def spills(kernel, folder):
-    if "amdgcn" in kernel.asm:
-        return int(re.search(r"\.vgpr_spill_count: +(\d+)", assembly(kernel))[1])
-    (path := folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
-    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
-    return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
 def assert_moves_128_bits_at_a_time(kernel):

@@ -9,6 +9,9 @@ Integer arguments are annotated as tensors, since Triton would cut an `int` to 3
 import triton
 import triton.language as tl
 
+# Triton's interpreter would multiply bf16's bits as integers, so products widen their operands there.
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
 
 @triton.jit
 def as_float(bits: tl.tensor) -> tl.tensor:

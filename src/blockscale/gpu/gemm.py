@@ -3,9 +3,15 @@
 import triton
 import triton.language as tl
 
-from blockscale.gpu.elements import decode, e8m0_values, load_floats, store_floats, tile_origin, widened
-
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+from blockscale.gpu.elements import (
+    INTERPRETED,
+    decode,
+    e8m0_values,
+    load_floats,
+    store_floats,
+    tile_origin,
+    widened,
+)
 
 
 @triton.jit
@@ -31,7 +37,7 @@ def matmul(
     total = tl.zeros((height, width), tl.float32)
     for start in range(0, length, depth):
         x, y = tl.load(a + start), tl.load(b + start)
-        if _INTERPRETED:  # it would multiply bf16's bits as integers
+        if INTERPRETED:
             x, y = widened(x), widened(y)
         total = tl.dot(x, y, total)
     if bias is not None:
@@ -72,7 +78,7 @@ def scaled_matmul(
         x = tl.load(a + step * depth, inside[None, :], other=0)
         y = tl.load(b + step * depth, inside[:, None], other=0)
         x_scales, y_scales = tl.load(a_scales + step * 4), tl.load(b_scales + step * 4)
-        if _INTERPRETED:  # it has no dot_scaled
+        if INTERPRETED:  # it has no dot_scaled
             total += tl.dot(_values(x, x_scales, a_element), _values(y.T, y_scales, b_element).T)
         else:
             x_name: tl.constexpr = "e5m2" if a_element[3] else "e4m3"

@@ -12,6 +12,7 @@ from blockscale.array_api import Array
 from blockscale.backends.device import Outcome
 from blockscale.backends.torch.algebra import TorchAlgebra, exact_products
 from blockscale.backends.torch.caches import Caches
+from blockscale.backends.torch.kernels import Kernels
 from blockscale.backends.torch.memory import Shares, free_bytes, is_out_of_memory
 from blockscale.backends.torch.ops import Pass
 from blockscale.backends.torch.shelf import DamagedTensorError, Shelf
@@ -26,11 +27,12 @@ from blockscale.progress import Observer
 class TorchDevice:
     def __init__(self, name: str, device: torch.device, threads: int, observer: Observer) -> None:
         self.name, self.device, self.threads, self._observer = name, device, threads, observer
-        self.limits, self.algebra = Shares(name, free_bytes(device)), TorchAlgebra(device, observer)
+        self.limits, self._kernels = Shares(name, free_bytes(device)), Kernels(device, observer)
+        self.algebra = TorchAlgebra(self._kernels)
         self._shelf = Shelf(device, self.limits, threads)
 
     def weights(self, model: Model) -> TorchWeights:
-        return TorchWeights(model, self.device, self._shelf, self.limits)
+        return TorchWeights(model, self.device, self._shelf, self.limits, self._kernels)
 
     def caches(self, traces: Sequence[Trace], sequences: int, context: int) -> Caches:
         return Caches(traces, sequences, context, self.device)

@@ -57,14 +57,17 @@ def spread(_: Batch, x: Tensor, slots: Slots) -> Tensor:
 
 
 def experts(b: Batch, x: Tensor, slots: Slots, weight: Parameter) -> Tensor:
-    results, first = [], 0
-    for group in slots.groups:
-        height = int(slots.counts[group[0]])
+    sizes = [len(group) * int(slots.counts[group[0]]) for group in slots.groups]
+    results = []
+    for group, own in zip(slots.groups, x.split(sizes), strict=True):
+        own = own.unflatten(0, (len(group), -1))
+        if b.is_step and (rough := b.weights.rough_product(own, weight, group)) is not None:
+            results.append(rough)
+            continue
         for stack in b.weights.stacks(weight, group):
-            own = x[first : first + len(stack) * height]
-            results.append((own.unflatten(0, (-1, height)) @ stack.mT).flatten(end_dim=1))
-            first += len(own)
-    return torch.cat(results)
+            results.append(own[: len(stack)] @ stack.mT)
+            own = own[len(stack) :]
+    return torch.cat([own.flatten(end_dim=1) for own in results])
 
 
 def mix(_: Batch, x: Tensor, slots: Slots) -> Tensor:

@@ -31,7 +31,8 @@ class TorchOps(Batch, Ops):
         return self.weights.look_up(table, self.places.ravel() if by_position else self.ids)
 
     def linear(self, x: Tensor, weight: Parameter, bias: Parameter | None) -> Tensor:
-        parts = [x @ slab.T for slab in self.weights.slabs(weight)]
+        rough = self.weights.rough_product(x[None], weight) if self.is_step else None
+        parts = [x @ slab.T for slab in self.weights.slabs(weight)] if rough is None else rough
         product = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
         return product + self.weights.array(bias) if bias else product
 

@@ -7,6 +7,7 @@ import torch
 
 from blockscale.array_api import beside
 from blockscale.backends.device import Weights
+from blockscale.backends.torch.kernels import Kernels
 from blockscale.backends.torch.memory import Shares
 from blockscale.backends.torch.shelf import DamagedTensorError, Shelf
 from blockscale.files.model import LazyTensor, Model
@@ -15,9 +16,11 @@ from blockscale.models.ops import Parameter
 
 
 class TorchWeights(Weights):
-    def __init__(self, model: Model, device: torch.device, shelf: Shelf, shares: Shares) -> None:
+    def __init__(
+        self, model: Model, device: torch.device, shelf: Shelf, shares: Shares, kernels: Kernels
+    ) -> None:
         super().__init__(model)
-        self.device, self._shelf, self._shares = device, shelf, shares
+        self.device, self._shelf, self._shares, self._kernels = device, shelf, shares, kernels
         self._arrays: dict[str, torch.Tensor] = {}
         self._leaves: dict[str, torch.Tensor] = {}
 
@@ -52,6 +55,19 @@ class TorchWeights(Weights):
         for first in range(0, len(experts), step):
             wanted = experts[first : first + step, None] * rows + np.arange(rows)
             yield self._rows(parameter, wanted.ravel()).reshape(-1, rows, columns)
+
+    def rough_product(
+        self, x: torch.Tensor, parameter: Parameter, experts: np.ndarray | None = None
+    ) -> torch.Tensor | None:
+        """`x @ matrices.mT` in about 8 bits, if a kernel can read them as they are stored."""
+        name, (count, height) = parameter.name, (1, *parameter.shape)[-3:-1]
+        kernel = self._kernels.rough_product(fmt := self.tensors[name].format)
+        if not kernel or x.requires_grad or name in self._leaves or scale_name(name) in self.tensors:
+            return None
+        data = self.matrix(parameter).unflatten(0, (count, height))
+        if experts is not None and data.device != x.device:  # only these need to go up
+            data, experts = data[beside(data, experts)], None
+        return kernel(x, data.to(x.device), fmt, None if experts is None else beside(x, experts))
 
     def look_up(self, table: Parameter, wanted: np.ndarray) -> torch.Tensor:
         """From memory if the table is loaded, or else from the source."""

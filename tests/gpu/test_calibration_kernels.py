@@ -1,19 +1,23 @@
-"""The Triton rounding kernel against plain torch, on a GPU or in Triton's interpreter."""
+"""Calibration's Triton kernels against plain torch, on a GPU or in Triton's interpreter."""
 
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from calibrating import correlated
+from calibrating import correlated, tiny_gguf
+from tiny_models import TOKENS
 from triton_runs import DEVICE, INTERPRETED, needs_a_gpu
 
+from blockscale import quantize_model
 from blockscale.backends.choice import open_device
 from blockscale.backends.torch.rounding import TorchRounder
 from blockscale.calibration.fitting.rounding import Hessian, round_rows
-from blockscale.formats import BLOCK_FORMATS, Q4_0_ROCMFP4
+from blockscale.formats import BLOCK_FORMATS, Q4_0, Q4_0_ROCMFP4, Q8_0
 from blockscale.formats.search import panel_width
+from blockscale.models.source import open_model
 from blockscale.progress import Observer
+from blockscale.runtime.engine import Engine
 
 pytest.importorskip("triton")
 pytestmark = needs_a_gpu
@@ -54,7 +58,7 @@ def test_the_device_takes_the_kernel(device):
     assert not isinstance(device.algebra.panel_rounder(Q4_0_ROCMFP4), TorchRounder)
 
 
-@pytest.mark.parametrize("fault", ["wrong codes", "no compiler"])
+@pytest.mark.parametrize("fault", ["wrong results", "no compiler"])
 def test_a_kernel_that_fails_its_trial_is_not_used(fault, monkeypatch):
     def launch(*arrays):
         if fault == "no compiler":
@@ -66,3 +70,34 @@ def test_a_kernel_that_fails_its_trial_is_not_used(fault, monkeypatch):
     assert all(isinstance(device.algebra.panel_rounder(fmt), TorchRounder) for fmt in BLOCK_FORMATS)
     [note] = notes
     assert fault in note and "story" not in note
+
+
+@pytest.mark.parametrize("fmt", [Q4_0, Q8_0], ids=lambda fmt: fmt.name)
+@pytest.mark.parametrize(("tokens", "rows", "columns"), [(1, 1, 32), (36, 130, 96), (65, 64, 256)])
+@pytest.mark.parametrize("experts", [None, [2, 0]])
+def test_the_rough_product_is_that_of_bf16_operands(fmt, tokens, rows, columns, experts, device):
+    from blockscale.gpu.rough import rough_product
+
+    random = np.random.default_rng(0)
+    data = fmt.encode(random.normal(0, 1, (3 * rows, columns)).astype(np.float32))
+    weights = torch.from_numpy(fmt.decode(data)).unflatten(0, (3, rows))[experts or slice(None)]
+    x = torch.from_numpy(random.normal(0, 1e5, (len(weights), tokens, columns)).astype(np.float32))
+    chosen = experts and device.put(np.array(experts))
+    found = rough_product(device.put(x), device.put(data).unflatten(0, (3, rows)), fmt, chosen)
+    expected = x.bfloat16().double() @ weights.bfloat16().double().mT
+    torch.testing.assert_close(found.cpu().double(), expected, rtol=0, atol=1e-5 * 1e5 * columns**0.5)
+
+
+@pytest.mark.parametrize("memory", ["1GB", "100kB"], ids=["on the device", "on the host"])
+def test_only_a_step_of_one_token_is_rough(memory, monkeypatch, tmp_path):
+    def states(name):
+        engine = Engine(open_model(file), open_device(name, 1, Observer()))
+        session = engine.session(8)
+        return session.feed(TOKENS[:4]).cpu(), session.step(TOKENS[4:5]).cpu()
+
+    monkeypatch.setenv("BLOCKSCALE_DEVICE_MEMORY", memory)
+    file = quantize_model(tiny_gguf("qwen3moe", tmp_path), tmp_path / "q8.gguf", "Q8_0").files[0]
+    found = states("torch" if INTERPRETED else DEVICE)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    fed, stepped = ((a - b).norm() / b.norm() for a, b in zip(found, states("torch"), strict=True))
+    assert fed < 5e-4 < stepped < 0.03  # cached keys round to fp16, and each rough operand to bf16
