@@ -28,6 +28,7 @@ SUITES = {
     "quantizing": "{fork}/llama-quantize",
     "cluster": "",
     "calibrating": "{calibration}",
+    "gpu_calibration": "--hollow",
     "quality": "{eval} {calibration}",
     "back_ends": "{eval} {calibration}",
     "presets": "{eval} {calibration}",
