@@ -49,6 +49,9 @@ class FakeGpu(TorchDispatchMode):
         ours = {id(own.inner): own for own in tensors if isinstance(own, OnGpu)}
         target = args[0].device if op is aten.copy_.default else kwargs.get("device")
         stays = target == META if target else bool(ours)
+        assert all(isinstance(own, OnGpu) or not own.is_meta for own in tensors), (
+            "index by a tensor, not a list"
+        )
         if not (ours or stays):
             return op(*args, **kwargs)
         self._check_and_count(op, tensors, stays)
@@ -69,6 +72,9 @@ class FakeGpu(TorchDispatchMode):
             indices = [own for own in tensors[1:] if not own.is_floating_point()]
             is_allowed = isinstance(tensors[0], OnGpu) and {*map(id, strangers)} <= {*map(id, indices)}
             waits = any(own.dtype == torch.bool for own in indices)
+            if len(indices) > 1:  # a GPU spreads each to their common shape
+                count = len(indices) * torch.broadcast_shapes(*(own.shape for own in indices)).numel()
+                self._new(torch.empty(count, dtype=torch.int64))
         else:
             is_allowed = op in (aten.copy_.default, aten._to_copy.default) or not strangers
             waits = bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags})
@@ -122,9 +128,11 @@ def fake_gpu(memory=2**34, claims=None, kind=FakeGpu):
         reset_peak_memory_stats=lambda _: setattr(gpu, "peak", gpu.held),
         get_device_properties=lambda _: None,
         synchronize=lambda _: None,
+        empty_cache=lambda: None,
     )
     with pytest.MonkeyPatch.context() as patch, gpu:
         patch.setattr("blockscale.backends.torch.finding.found_device", lambda name: META)
+        patch.setattr("blockscale.backends.torch.finding.check_working", lambda *_: None)
         # These stand for the Triton kernels, and for their trials.
         patch.setattr("blockscale.backends.torch.kernels._rounder", lambda fmt, _: gpu.panel_rounder(fmt))
         patch.setattr("blockscale.backends.torch.kernels._product", lambda *_: gpu.rough_product)

@@ -30,6 +30,11 @@ def on_host(x: Array) -> np.ndarray:
     return x if isinstance(x, np.ndarray) else x.cpu().numpy()
 
 
+def fill(target: Array, values: Array) -> None:
+    """From wherever the values are, with no copy on the way."""
+    target[...] = namespace(target).asarray(values) if isinstance(values, np.ndarray) else values
+
+
 def cast(x: Array, dtype: str) -> Array:
     xp = namespace(x)
     return xp.astype(x, getattr(xp, dtype))

@@ -15,6 +15,8 @@ from blockscale.backends.cpu.device import Cpu
 from blockscale.backends.runner import Runner
 from blockscale.calibration.fitting.rounding import Hessian, round_rows
 from blockscale.calibration.snapshot import Snapshot
+from blockscale.calibration.text.writing import write_chunks
+from blockscale.evaluation.layerwise import Streams
 from blockscale.evaluation.scores import evaluate
 from blockscale.evaluation.squares import collect_squares
 from blockscale.formats import BLOCK_FORMATS
@@ -63,25 +65,33 @@ def test_the_fake_catches_what_a_gpu_would():
         ("llama-biased-tied", {"target_bpw": 6, "types": "q4_0_rocmfp4,q8_0"}),
         ("qwen35moe", {"preset": "NVFP4"}),
         ("gemma3-unusual", {"preset": "Q4_0"}),
-        ("gpt2", {"calibration_text": None}),
-        ("mixtral", {"calibration_text": None}),
+        ("gpt2", {}),
     ],
 )
 def test_calibration_does_as_well_as_on_the_cpu(name, options, text, tmp_path):
-    source, options, notes = tiny_gguf(name, tmp_path, mtp="35" in name), dict(options), Notes()
-    text, tokens = options.pop("calibration_text", text), np.resize(TOKENS + TOKENS[::-3], 128)
-    options["calibration_tokens"] = 1024 if text else 64
+    source, notes = tiny_gguf(name, tmp_path, mtp="35" in name), Notes()
+    options, tokens = options | {"calibration_tokens": 1024}, np.resize(TOKENS + TOKENS[::-3], 128)
     with fake_gpu(MEMORY) as gpu:
         found = calibrate(source, tmp_path / "gpu.gguf", text, device="cuda", observer=notes, **options)
     expected = calibrate(source, tmp_path / "cpu.gguf", text, **options)
     assert gpu.counts["panels"] and len(notes.notes) == 1  # the estimate
-    assert bool(gpu.counts["rough_products"]) == (text is None)
+    assert not gpu.counts["rough_products"]
     # Other roundings of so small a model differ by a tenth or so.
     ours, theirs = (stock_divergence(source, own.files[0], tokens) for own in (found, expected))
     assert ours == pytest.approx(theirs, rel=0.25)
-    if text:
-        assert found.calibration.plain_kld.mean == pytest.approx(expected.calibration.plain_kld.mean, rel=0.1)
-        assert found.calibration.kld.mean == pytest.approx(expected.calibration.kld.mean, rel=0.15)
+    assert found.calibration.plain_kld.mean == pytest.approx(expected.calibration.plain_kld.mean, rel=0.1)
+    assert found.calibration.kld.mean == pytest.approx(expected.calibration.kld.mean, rel=0.15)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "qwen35moe"])
+def test_the_model_writes_the_text_that_it_writes_in_plain_torch(name, tmp_path):
+    def written(device):
+        return write_chunks(model, 3, 24, 0, open_device(device, 1, Observer()), Observer(), Snapshot())
+
+    model = open_model(tiny_gguf(name, tmp_path))
+    with fake_gpu(MEMORY) as gpu:
+        found = written("cuda")
+    assert gpu.counts["rough_products"] and found.tolist() == written("torch").tolist()
 
 
 @pytest.mark.parametrize("fmt", BLOCK_FORMATS, ids=lambda fmt: fmt.name)
@@ -182,21 +192,31 @@ def test_a_run_that_loses_its_memory_says_what_it_needs_and_resumes(text, tmp_pa
     assert notes.seen["Calibrating"][0] == 2 and output.read_bytes() == expected
 
 
-def test_too_little_memory_is_refused_before_any_work(text, tmp_path):
-    source = tiny_gguf("llama", tmp_path)
+@pytest.mark.parametrize(
+    "options", [{}, {"target_bpw": 6, "types": "q4_0_rocmfp4,q8_0"}], ids=["fit", "survey"]
+)
+def test_too_little_memory_is_refused_at_once_and_the_size_that_is_asked_for_does(
+    options, text, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("blockscale.backends.torch.memory._OVERHEAD", 0)
+    monkeypatch.setattr("blockscale.calibration.fitting.moments.Moments.TOKENS_PER_PRODUCT", 128)
+    monkeypatch.setattr("blockscale.calibration.estimate._flops_per_second", lambda _: 1e12)
+    monkeypatch.setitem(
+        MODELS, "wide", ("llama", DECODER | {"intermediate_size": 2048, "num_hidden_layers": 1})
+    )
+    source, options = tiny_gguf("wide", tmp_path), options | {"device": "cuda", "calibration_tokens": 256}
     before = names_in(tmp_path)
     with fake_gpu(10**5) as gpu, pytest.raises(BlockscaleError, match=r"has 100.* of memory free") as caught:
-        calibrate(source, tmp_path / "out.gguf", text, device="cuda")
+        calibrate(source, tmp_path / "out.gguf", text, **options)
     assert not gpu.counts and names_in(tmp_path) == before
-    with fake_gpu(parse_size(re.search("needs about (.*?);", str(caught.value))[1])):
-        calibrate(source, tmp_path / "out.gguf", text, device="cuda")
+    needed = parse_size(re.search("needs about (.*?);", str(caught.value))[1])
+    with fake_gpu(needed + 10**5) as gpu:  # the figure is rounded
+        calibrate(source, tmp_path / "out.gguf", text, **options)
+    assert gpu.peak > 0.8 * needed
 
 
-def test_tf32_is_off_while_it_works_and_is_then_restored():
-    device = open_device("torch", 1, Observer())
-    torch.set_float32_matmul_precision("medium")
-    try:
-        assert device.persist(lambda: torch.backends.cuda.matmul.allow_tf32) is False
-        assert torch.get_float32_matmul_precision() == "medium"
-    finally:
-        torch.set_float32_matmul_precision("highest")
+def test_a_stream_that_waits_on_the_host_is_copied_there(tmp_path):
+    model, chunks = open_model(tiny_gguf("llama", tmp_path)), np.tile(CHUNKS, (20, 1))
+    with fake_gpu(10**6):
+        streams = Streams.embedded(Runner(model, open_device("cuda", 1, Observer())), chunks)
+        assert streams.arrays[0].nbytes > 10**6 and streams.copy().arrays[0].equal(streams.arrays[0])

@@ -6,7 +6,7 @@ import torch
 from calibrating import calibrate, tiny_gguf, write_text
 from random_sublayers import TOKENS as FEW_TOKENS
 from random_sublayers import RandomModel
-from tiny_models import MODELS, TOKENS, reference_logits, save_tiny_model
+from tiny_models import MODELS, TOKENS, edit_weights, reference_logits, save_tiny_model
 
 import blockscale
 from blockscale.array_api import on_host
@@ -153,3 +153,12 @@ def test_calibration_does_as_well_as_on_the_cpu(options, tmp_path):
     assert (
         found.kld.mean == pytest.approx(expected.kld.mean, rel=0.15) and found.kld.mean < found.plain_kld.mean
     )
+
+
+def test_a_state_whose_squares_overflow_is_still_normalized(device, tmp_path):
+    model = save_tiny_model("llama", tmp_path)
+    weight = model.get_parameter("model.layers.0.self_attn.o_proj.weight").detach().clone()
+    weight[3, 5] = 1e22
+    edit_weights(tmp_path, {"model.layers.0.self_attn.o_proj.weight": weight})
+    found, expected = (logits_of(Runner(open_model(tmp_path), own), CHUNKS[:1]) for own in (device, Cpu(1)))
+    assert_close(found, expected, 0.01)

@@ -11,8 +11,10 @@ from triton_runs import DEVICE, INTERPRETED, needs_a_gpu
 
 from blockscale import quantize_model
 from blockscale.backends.choice import open_device
+from blockscale.backends.runner import Runner
 from blockscale.backends.torch.rounding import TorchRounder
 from blockscale.calibration.fitting.rounding import Hessian, round_rows
+from blockscale.evaluation.layerwise import through_body
 from blockscale.formats import BLOCK_FORMATS, Q4_0, Q4_0_ROCMFP4, Q8_0
 from blockscale.formats.search import panel_width
 from blockscale.models.source import open_model
@@ -89,15 +91,15 @@ def test_the_rough_product_is_that_of_bf16_operands(fmt, tokens, rows, columns, 
 
 
 @pytest.mark.parametrize("memory", ["1GB", "100kB"], ids=["on the device", "on the host"])
-def test_only_a_step_of_one_token_is_rough(memory, monkeypatch, tmp_path):
+def test_only_an_engine_is_rough(memory, monkeypatch, tmp_path):
     def states(name):
-        engine = Engine(open_model(file), open_device(name, 1, Observer()))
-        session = engine.session(8)
-        return session.feed(TOKENS[:4]).cpu(), session.step(TOKENS[4:5]).cpu()
+        model, device = open_model(file), open_device(name, 1, Observer())
+        walked = through_body(Runner(model, device), np.array([TOKENS[:1]])).arrays[0]
+        return walked.cpu(), Engine(model, device).session(8).feed(TOKENS[:4]).cpu()
 
     monkeypatch.setenv("BLOCKSCALE_DEVICE_MEMORY", memory)
     file = quantize_model(tiny_gguf("qwen3moe", tmp_path), tmp_path / "q8.gguf", "Q8_0").files[0]
     found = states("torch" if INTERPRETED else DEVICE)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    fed, stepped = ((a - b).norm() / b.norm() for a, b in zip(found, states("torch"), strict=True))
-    assert fed < 5e-4 < stepped < 0.03  # cached keys round to fp16, and each rough operand to bf16
+    walked, fed = ((a - b).norm() / b.norm() for a, b in zip(found, states("torch"), strict=True))
+    assert walked < 1e-5 and 5e-4 < fed < 0.03  # each rough operand errs by up to 2^-8

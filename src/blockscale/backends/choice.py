@@ -27,15 +27,21 @@ def open_device(name: object, threads: int | None, observer: Observer) -> Device
         return Cpu(threads)
     try:
         from blockscale.backends.torch.device import TorchDevice
-        from blockscale.backends.torch.finding import first_gpu, found_device
+        from blockscale.backends.torch.finding import check_working, first_gpu, found_device
     except (ImportError, OSError) as error:
         raise BlockscaleError(
             f"--device {name} needs torch, which cannot be imported ({error}); install the build for your "
             "GPU from https://pytorch.org/get-started/locally/, or leave out --device"
         ) from None
-    if name == "auto":
-        if not (gpu := first_gpu()):
-            observer.noted("--device auto takes the CPU, since torch sees no GPU")
-            return Cpu(threads)
-        name = gpu
-    return TorchDevice(name, found_device(name), threads, observer)
+    if (chosen := first_gpu() if name == "auto" else name) is None:
+        observer.noted("--device auto takes the CPU, since torch sees no GPU")
+        return Cpu(threads)
+    found = found_device(chosen)
+    try:
+        check_working(chosen, found)
+    except BlockscaleError as error:
+        if name != "auto":
+            raise
+        observer.noted(f"--device auto takes the CPU, since {error}")
+        return Cpu(threads)
+    return TorchDevice(chosen, found, threads, observer)

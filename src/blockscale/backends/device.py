@@ -24,6 +24,8 @@ PanelRounder = Callable[..., None]
 class Weights(Parameters, ABC):
     """A model's tensors, loaded when a pass first asks for them, and checked then."""
 
+    may_be_rough = False  # whether products may keep only 8 bits of their operands, which does for sampling
+
     @abstractmethod
     def matrix(self, parameter: Parameter) -> object: ...
 

@@ -20,7 +20,7 @@ from blockscale.models.structure import Structure
 _PASSES_TO_FIT, _PASSES_TO_WRITE, _TOKENS_TO_SURVEY = 9.0, 4.0, 100_000
 _BASE_BYTES = 300e6
 _STREAMS_PER_SPAN = 8
-_SQUARES_AT_ONCE = 3  # a matrix's moments, their damped copy, and its factor
+_SQUARES_AT_ONCE = 3  # a matrix's moments, their damped copy, and its factor. A survey has two factors
 _LONG_SECONDS = 900
 
 
@@ -50,12 +50,12 @@ def _widest_input(structure: Structure) -> int:
     return max(matrix.shape[-1] for trace in structure.sublayers for matrix in trace.matrices)
 
 
-def least_device_bytes(structure: Structure) -> int:
+def least_device_bytes(structure: Structure, surveys: bool) -> int:
     """What no smaller batch can save: the squares of the widest input, a correction, and the tokens
     that wait to be added to them."""
     widest, width = _widest_input(structure), structure.width
     waiting = 2 * Moments.TOKENS_PER_PRODUCT * (widest + width)
-    return 4 * (widest * (_SQUARES_AT_ONCE * widest + 2 * width) + waiting)
+    return 4 * (widest * ((_SQUARES_AT_ONCE + surveys) * widest + 2 * width) + waiting)
 
 
 def _flops_per_second(device: Device) -> float:

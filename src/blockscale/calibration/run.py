@@ -57,7 +57,7 @@ class Calibrator:
         self.observer = HoldingWarnings(observer)
         self._model, self._options, self._executor, self._device = planner.model, options, executor, device
         self._planner = planner
-        device.limits.require(least_device_bytes(_checked_structure(self._model)))
+        device.limits.require(least_device_bytes(_checked_structure(self._model), options.has_target))
         self._sizing = None
         if options.has_target and isinstance(planner, GgufPlanner):
             self._sizing = Sizing(planner, options)
@@ -68,10 +68,8 @@ class Calibrator:
         free = [part for part, flag in _TEXT_FLAGS.items() if flag not in given]
         self.gatherer = Gatherer(self._model, options, free)
         flags = {name: value for name, value in given.items() if name not in _NO_PART_OF_IDENTITY}
-        types, in_torch = (
-            [fmt.name for fmt in options.types],
-            device.name != "cpu",
-        )  # any GPU may go on for another
+        types = [fmt.name for fmt in options.types]
+        in_torch = device.name != "cpu"  # any GPU may go on for another
         asked = ascii((flags, self.gatherer.provenance, types, in_torch))
         self.identity = hashlib.sha256(fingerprint(self.draft) + asked.encode()).digest()
         self.store = Store(planner.destination.path, self.identity)

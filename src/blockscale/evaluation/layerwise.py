@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from blockscale.array_api import Array
+from blockscale.array_api import Array, fill
 from blockscale.backends.choice import GPU_HINT
 from blockscale.backends.runner import Runner
 from blockscale.models.tracer import Node, Trace
@@ -36,7 +36,7 @@ class Streams:
     def copy(self) -> "Streams":
         arrays = [self.runner.device.stream(own.shape) for own in self.arrays]
         for new, old in zip(arrays, self.arrays, strict=True):
-            new[...] = self.runner.device.put(old)
+            fill(new, old)
         return replace(self, arrays=arrays)
 
     @staticmethod

@@ -40,13 +40,13 @@ def make_imatrix(
     device: str = "cpu",
 ) -> Totals:
     """Write the sum of `in_files` and, given a source and a text, of what the model sees on that text."""
-    text = text and checked_text(text)
+    text, chosen = text and checked_text(text), open_device(device, threads, observer)
     check_destination(output, force=force, inputs=[*in_files, *filter(None, [text])])
     totals = Totals({}, {}, [], 0)
     for path in in_files:
         totals = _added(totals, read_totals(path, context), str(path))
     if source and text:
-        chosen, model = open_device(device, threads, observer), open_model(source, revision)
+        model = open_model(source, revision)
         check_destination(output, force=force, inputs=model.files)
         for note in model.notes:
             observer.noted(note)

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from blockscale.array_api import Array, namespace
+import numpy as np
+
+from blockscale.array_api import Array, beside, namespace
 from blockscale.runtime.engine import Session
 
 # From a sequence's logits to its next token. None ends that sequence.
@@ -24,7 +26,9 @@ def decode(
             lasts = [session.feed(own, sequence)[-1:] for sequence, own in enumerate(new)]
             hidden = namespace(lasts[0]).concat(lasts)
         chosen = {}
-        for sequence, logits in zip(running, session.engine.logits(hidden[running]), strict=True):
+        if len(running) < len(hidden):
+            hidden = hidden[beside(hidden, np.array(running))]
+        for sequence, logits in zip(running, session.engine.logits(hidden), strict=True):
             if (token := choosers[sequence](logits)) is not None:
                 chosen[sequence] = token
         new, running = [[chosen.get(sequence, 0)] for sequence in range(len(new))], list(chosen)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from blockscale.array_api import Array, copied
+from blockscale.array_api import Array, copied, fill
 from blockscale.backends.cpu.device import Cpu
 from blockscale.backends.device import Device, Pass
 from blockscale.backends.runner import Runner
@@ -36,6 +36,7 @@ class Engine(Runner):
     def __init__(self, model: Model, device: Device, observer: Observer | None = None) -> None:
         super().__init__(model, device)
         structure, observer = self.structure, observer or Observer()
+        self.weights.may_be_rough = True
         self._of_thread = threading.local()
         self.traces = [structure.embedding, *structure.body, structure.to_hidden]
         matrices = [
@@ -102,7 +103,7 @@ class Session:
     def restore(self, memory: Sequence[np.ndarray], length: int) -> None:
         """From a like session, whose sequences all had this length."""
         for own, saved in zip(self.memory, memory, strict=True):
-            own[...] = self.engine.device.put(saved)
+            fill(own, saved)
         self.lengths = [length] * len(self.lengths)
 
     def reset(self, sequence: int = 0) -> None:

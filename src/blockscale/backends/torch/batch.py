@@ -19,8 +19,6 @@ class Batch:
         self.weights, self.caches, self.ids, self.places = weights, caches, ids, places
         self.sequences = slice(first_sequence, first_sequence + len(places))
         self.is_whole = places.shape[1] == caches.context  # then there is nothing to recall, or to keep
-        # Then decoding the weights would be nearly all the work, and a rough product does for sampling.
-        self.is_step = places.shape[1] == 1 < caches.context
 
     @cached_property
     def positions(self) -> torch.Tensor:

@@ -12,12 +12,13 @@ from blockscale.array_api import Array
 from blockscale.backends.device import Outcome
 from blockscale.backends.torch.algebra import TorchAlgebra, exact_products
 from blockscale.backends.torch.caches import Caches
+from blockscale.backends.torch.faults import first_line, is_of_the_device, is_out_of_memory
 from blockscale.backends.torch.kernels import Kernels
-from blockscale.backends.torch.memory import Shares, free_bytes, is_out_of_memory
+from blockscale.backends.torch.memory import Shares, free_bytes
 from blockscale.backends.torch.ops import Pass
 from blockscale.backends.torch.shelf import DamagedTensorError, Shelf
 from blockscale.backends.torch.weights import TorchWeights
-from blockscale.errors import BlockscaleError
+from blockscale.errors import BlockscaleError, ResumableError
 from blockscale.executor import Executor, InTurn
 from blockscale.files.model import LazyTensor, Model
 from blockscale.models.tracer import Trace
@@ -68,7 +69,12 @@ class TorchDevice:
                     return work()
             except RuntimeError as error:
                 if not is_out_of_memory(error):
-                    raise
+                    if not is_of_the_device(error):
+                        raise
+                    raise ResumableError(
+                        f"--device {self.name} failed: {first_line(error)}; "
+                        "repeat the command, or choose another --device"
+                    ) from None
             finally:
                 self._shelf.clear()
             self.limits.halve()
@@ -76,6 +82,8 @@ class TorchDevice:
                 f"--device {self.name} ran out of memory; going on with batches of half the size"
             )
             gc.collect()  # the frames that failed still hold their tensors
+            if self.device.type != "cpu":  # the device's libraries allocate outside torch's cache
+                torch.get_device_module(self.device).empty_cache()
 
     @contextmanager
     def _settings(self) -> Iterator[None]:

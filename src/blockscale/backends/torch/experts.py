@@ -61,7 +61,7 @@ def experts(b: Batch, x: Tensor, slots: Slots, weight: Parameter) -> Tensor:
     results = []
     for group, own in zip(slots.groups, x.split(sizes), strict=True):
         own = own.unflatten(0, (len(group), -1))
-        if b.is_step and (rough := b.weights.rough_product(own, weight, group)) is not None:
+        if (rough := b.weights.rough_product(own, weight, group)) is not None:
             results.append(rough)
             continue
         for stack in b.weights.stacks(weight, group):

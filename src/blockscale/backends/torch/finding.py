@@ -1,10 +1,14 @@
-"""Which devices torch has."""
+"""Which devices torch has, and whether they work."""
 
 import torch
+import torch.nn.functional as F
 
+from blockscale.backends.torch.algebra import exact_products
+from blockscale.backends.torch.faults import first_line, is_out_of_memory
 from blockscale.errors import BlockscaleError
 
 _MAKERS = {"cuda": "an NVIDIA or AMD GPU", "xpu": "an Intel GPU", "mps": "Apple silicon"}
+_INSTALL = "install the build for your GPU from https://pytorch.org/get-started/locally/"
 
 
 def first_gpu() -> str | None:
@@ -20,14 +24,41 @@ def found_device(name: str) -> torch.device:
         cause = (
             f"torch {torch.__version__} does not see {_MAKERS[kind]}; check its driver"
             if is_built
-            else f"torch {torch.__version__} is not built for {_MAKERS[kind]}; "
-            "install the build for your GPU from https://pytorch.org/get-started/locally/"
+            else f"torch {torch.__version__} is not built for {_MAKERS[kind]}; {_INSTALL}"
         )
         raise BlockscaleError(f"--device {name}: {cause}, or leave out --device")
     if int(number or 0) >= count:
         known = ", ".join(f"{kind}:{index}" for index in range(count))
         raise BlockscaleError(f"--device {name}: there is no such GPU; choose from {known}")
     return torch.device(kind, int(number or 0))
+
+
+def check_working(name: str, device: torch.device) -> None:
+    """torch also lists a GPU that its build has no kernels for."""
+    remedy = _INSTALL
+    try:
+        with exact_products():
+            if torch.allclose(_trial(device), _trial(torch.device("cpu")), rtol=0, atol=1e-3):
+                return
+        cause = "it gives wrong results"
+    except RuntimeError as error:
+        cause = first_line(error)
+        if is_out_of_memory(error):
+            remedy = "close the programs that use it"
+    raise BlockscaleError(
+        f"--device {name} does not work with torch {torch.__version__} ({cause}); "
+        f"{remedy}, or leave out --device"
+    )
+
+
+def _trial(device: torch.device) -> torch.Tensor:
+    """An operation from each of the device's libraries that a run needs."""
+    with torch.autocast(device.type, enabled=False):
+        counts = torch.arange(4096, dtype=torch.float32, device=device).reshape(64, 64)
+        x = counts.square().remainder(7) / 64
+        lower = torch.linalg.cholesky_ex(x.T @ x + torch.eye(64, dtype=x.dtype, device=device))[0]
+        y = torch.linalg.solve_triangular(lower, x, upper=False)[None, None]
+        return (y + F.scaled_dot_product_attention(y, y, y, y < 1)).cpu()
 
 
 def _count(kind: str) -> int:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from blockscale.backends.device import PanelRounder
-from blockscale.backends.torch.memory import is_out_of_memory
+from blockscale.backends.torch.faults import first_line, is_out_of_memory
 from blockscale.backends.torch.rounding import TorchRounder
 from blockscale.formats import Q4_0, Q8_0, BlockFormat, Format
 from blockscale.progress import Observer
@@ -38,9 +38,9 @@ class Kernels:
             try:
                 kernel, cause = trial(fmt, self._device), f"its {fmt.label} kernel gives wrong results here"
             except Exception as error:  # no Triton, no C compiler for its launcher, or a GPU that it lacks
-                if isinstance(error, RuntimeError) and is_out_of_memory(error):
+                if is_out_of_memory(error):
                     raise
-                kernel, cause = None, str(error).strip().partition("\n")[0][:200] or type(error).__name__
+                kernel, cause = None, first_line(error)
             if not kernel:
                 self._failed.add(work)
                 self._observer.noted(f"{work} is slower without Triton, which cannot be used: {cause}")

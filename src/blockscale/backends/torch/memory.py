@@ -1,7 +1,6 @@
 """How the device's free memory is shared out. Each use has its share, up to what it can profit from."""
 
 import os
-import re
 from collections.abc import Sequence
 
 import psutil
@@ -15,32 +14,35 @@ from blockscale.words import format_size, parse_size
 _MOST_HALVINGS = 8
 _MOST_TOKENS = 8192
 _OVERHEAD = 2**29  # of torch's own: its kernels and its libraries' workspaces
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|(can't|not enough|failed to) (allocate )?memory|_ALLOC_FAILED", re.I
-)
-
-
-def is_out_of_memory(error: RuntimeError) -> bool:
-    """Only CUDA's allocator has a class for it."""
-    return isinstance(error, torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+_VARIABLE = "BLOCKSCALE_DEVICE_MEMORY"
 
 
 def free_bytes(device: torch.device) -> int:
     """BLOCKSCALE_DEVICE_MEMORY, or else what is free. A GPU in the host's memory gets most of that."""
-    if chosen := os.environ.get("BLOCKSCALE_DEVICE_MEMORY", "").strip():
+    if chosen := _chosen_size():
         try:
             return parse_size(chosen)
         except BlockscaleError as error:
-            raise BlockscaleError(f"BLOCKSCALE_DEVICE_MEMORY: {error}") from None
-    shared, module = psutil.virtual_memory().available * 3 // 4, torch.get_device_module(device)
+            raise BlockscaleError(f"{_VARIABLE}: {error}") from None
+    host, module = psutil.virtual_memory(), torch.get_device_module(device)
+    shared = host.available * 3 // 4
     if device.type == "mps":
         return min(shared, module.recommended_max_memory() - module.driver_allocated_memory())
-    if not hasattr(module, "mem_get_info"):
+    if device.type == "cpu":
         return shared
-    free, total = module.mem_get_info(device)
-    if getattr(module.get_device_properties(device), "is_integrated", False):
+    properties = module.get_device_properties(device)
+    try:
+        free, total = module.mem_get_info(device)
+    except RuntimeError:  # several Intel GPUs cannot tell
+        return min(shared, properties.total_memory * 3 // 4)
+    is_integrated = any(getattr(properties, own, False) for own in ("is_integrated", "is_integrated_gpu"))
+    if is_integrated and total <= host.total:  # or else the firmware has set its memory aside
         return min(shared, total)  # its own count of free memory leaves out the page cache
     return free + module.memory_reserved(device) - module.memory_allocated(device)
+
+
+def _chosen_size() -> str:
+    return os.environ.get(_VARIABLE, "").strip()
 
 
 class Shares:
@@ -98,10 +100,10 @@ class Shares:
         self._halvings += 1
 
     def _too_little(self, cause: str) -> ResumableError:
+        remedy = f"raise {_VARIABLE}" if _chosen_size() else "close the programs that use it"
         return ResumableError(
             f"--device {self._name} {cause}, and this model needs about "
-            f"{format_size(self._needed + _OVERHEAD)}; close the programs that use it, "
-            "or choose another --device"
+            f"{format_size(self._needed + _OVERHEAD)}; {remedy}, or choose another --device"
         )
 
 

@@ -16,6 +16,7 @@ from blockscale.backends.torch.weights import TorchWeights
 from blockscale.models.ops import Activation, Ops, Parameter
 from blockscale.models.tracer import Node, Trace
 
+_LARGEST_TO_SQUARE = 1e15  # a sum of squares that overflowed would make a norm give zeros
 _FUNCTIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": partial(F.gelu, approximate="tanh"),
     "silu": F.silu,
@@ -31,8 +32,8 @@ class TorchOps(Batch, Ops):
         return self.weights.look_up(table, self.places.ravel() if by_position else self.ids)
 
     def linear(self, x: Tensor, weight: Parameter, bias: Parameter | None) -> Tensor:
-        rough = self.weights.rough_product(x[None], weight) if self.is_step else None
-        parts = [x @ slab.T for slab in self.weights.slabs(weight)] if rough is None else rough
+        rough = self.weights.rough_product(x[None], weight)
+        parts = [x @ slab.T for slab in self.weights.slabs(weight)] if rough is None else [rough[0]]
         product = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
         return product + self.weights.array(bias) if bias else product
 
@@ -40,9 +41,9 @@ class TorchOps(Batch, Ops):
         self, x: Tensor, epsilon: float, weight: Parameter, bias: Parameter | None, centred: bool
     ) -> Tensor:
         normalize = F.layer_norm if centred else F.rms_norm
-        normed = normalize(
-            x.unflatten(1, (-1, *weight.shape)), weight.shape, self.weights.array(weight), eps=epsilon
-        )
+        x = x.unflatten(1, (-1, *weight.shape))
+        x = x / (x.detach().abs().amax(-1, keepdim=True) / _LARGEST_TO_SQUARE).clamp(min=1)
+        normed = normalize(x, weight.shape, self.weights.array(weight), eps=epsilon)
         return (normed + self.weights.array(bias) if bias else normed).flatten(1)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:

@@ -59,10 +59,11 @@ class TorchWeights(Weights):
     def rough_product(
         self, x: torch.Tensor, parameter: Parameter, experts: np.ndarray | None = None
     ) -> torch.Tensor | None:
-        """`x @ matrices.mT` in about 8 bits, if a kernel can read them as they are stored."""
+        """`x @ matrices.mT` without gradients, if it may be rough and a kernel can read their blocks."""
         name, (count, height) = parameter.name, (1, *parameter.shape)[-3:-1]
-        kernel = self._kernels.rough_product(fmt := self.tensors[name].format)
-        if not kernel or x.requires_grad or name in self._leaves or scale_name(name) in self.tensors:
+        fmt = self.tensors[name].format
+        kernel = self._kernels.rough_product(fmt) if self.may_be_rough else None
+        if not kernel or scale_name(name) in self.tensors:
             return None
         data = self.matrix(parameter).unflatten(0, (count, height))
         if experts is not None and data.device != x.device:  # only these need to go up

@@ -71,7 +71,8 @@ class Hessian:
 
     def _damped(self, order: np.ndarray, even: float) -> Array:
         places = beside(self._correlations, contiguous(order))
-        matrix = self._correlations[places[:, None], places]
+        take = namespace(places).take  # two indices at once would each be spread to a square of int64
+        matrix = take(take(self._correlations, places, axis=0), places, axis=1)
         set_diagonal(matrix, 1 + self._damping + even * np.median(self.sizes) ** 2 / self.sizes[order] ** 2)
         return matrix
 
