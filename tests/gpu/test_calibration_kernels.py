@@ -30,6 +30,14 @@ def device():
     return open_device("torch" if INTERPRETED else DEVICE, 1, Observer())
 
 
+@pytest.fixture
+def same_products(monkeypatch):
+    """The interpreter's and torch's sum in orders that vary with the CPU, which float64 hides."""
+    if INTERPRETED:
+        monkeypatch.setattr(np, "matmul", lambda a, b, dtype: (a.astype(np.float64) @ b).astype(dtype))
+        monkeypatch.setattr(torch.Tensor, "__matmul__", lambda a, b: a.double().matmul(b.double()).float())
+
+
 def awkward_weights(rows, columns):
     random = np.random.default_rng(1)
     weights = random.standard_t(4, (rows, columns)) * 10 ** random.uniform(-3, 1, (rows, 1))
@@ -39,8 +47,8 @@ def awkward_weights(rows, columns):
 
 
 @pytest.mark.parametrize("fmt", BLOCK_FORMATS, ids=lambda fmt: fmt.name)
-def test_the_codes_are_those_of_plain_torch(fmt, device):
-    """A whole panel, and one more block. A near tie may go the other way, and change the rest of its row."""
+def test_the_codes_are_those_of_plain_torch(fmt, device, same_products):
+    """A whole panel, and one more block. A GPU may settle a near tie the other way, which changes its row."""
     from blockscale.gpu.rounding import panel_rounder
 
     rows, columns = 16 if INTERPRETED else 1000, panel_width(fmt) + fmt.block_size
