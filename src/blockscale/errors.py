@@ -27,6 +27,11 @@ def is_interruption(error: BaseException | None) -> bool:
     return error is not None and (isinstance(error, ResumableError) or not isinstance(error, Exception))
 
 
+def first_line(error: BaseException, longest: int | None = 200) -> str:
+    """Of a library's error, to quote in a message of ours."""
+    return str(error).strip().partition("\n")[0][:longest] or type(error).__name__
+
+
 @contextmanager
 def reading(source: object) -> Iterator[None]:
     """The system's errors become ours."""

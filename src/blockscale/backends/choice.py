@@ -4,7 +4,7 @@ import re
 from importlib.util import find_spec
 
 from blockscale.backends.cpu.device import Cpu
-from blockscale.backends.device import Device
+from blockscale.backends.device import INSTALL_TORCH, Device
 from blockscale.errors import BlockscaleError
 from blockscale.progress import Observer
 from blockscale.simd.threads import thread_count
@@ -23,25 +23,27 @@ def open_device(name: object, threads: int | None, observer: Observer) -> Device
     if name == "cpu":
         return Cpu(threads)
     if name == "auto" and not find_spec("torch"):
-        observer.noted("--device auto takes the CPU, since a GPU needs torch, which is not installed")
-        return Cpu(threads)
+        return _cpu_instead("a GPU needs torch, which is not installed", threads, observer)
     try:
         from blockscale.backends.torch.device import TorchDevice
         from blockscale.backends.torch.finding import check_working, first_gpu, found_device
     except (ImportError, OSError) as error:
         raise BlockscaleError(
-            f"--device {name} needs torch, which cannot be imported ({error}); install the build for your "
-            "GPU from https://pytorch.org/get-started/locally/, or leave out --device"
+            f"--device {name} needs torch, which cannot be imported ({error}); "
+            f"{INSTALL_TORCH}, or leave out --device"
         ) from None
     if (chosen := first_gpu() if name == "auto" else name) is None:
-        observer.noted("--device auto takes the CPU, since torch sees no GPU")
-        return Cpu(threads)
+        return _cpu_instead("torch sees no GPU", threads, observer)
     found = found_device(chosen)
     try:
         check_working(chosen, found)
     except BlockscaleError as error:
         if name != "auto":
             raise
-        observer.noted(f"--device auto takes the CPU, since {error}")
-        return Cpu(threads)
+        return _cpu_instead(str(error), threads, observer)
     return TorchDevice(chosen, found, threads, observer)
+
+
+def _cpu_instead(cause: str, threads: int, observer: Observer) -> Cpu:
+    observer.noted(f"--device auto takes the CPU, since {cause}")
+    return Cpu(threads)

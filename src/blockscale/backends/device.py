@@ -15,6 +15,8 @@ from blockscale.models.ops import Parameter
 from blockscale.models.parameters import Parameters
 from blockscale.models.tracer import Trace
 
+INSTALL_TORCH = "install the build for your GPU from https://pytorch.org/get-started/locally/"
+
 Outcome = TypeVar("Outcome")
 # Takes weights, carried, feedback and costs, and fills errors, levels, parameters and losses.
 # kernels/feedback/kernel.py describes them.

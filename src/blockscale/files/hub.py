@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
-from blockscale.errors import BlockscaleError
+from blockscale.errors import BlockscaleError, first_line
 from blockscale.files.safetensors import checkpoint
 from blockscale.files.safetensors.checkpoint import CARD, CONFIG, INDEX
 from blockscale.files.staging.destination import check_space
@@ -102,7 +102,7 @@ def _fetch(
 
 def _not_downloaded(repo: str, error: BaseException) -> BlockscaleError:
     remedy = "check the name, the connection and the free disk space"
-    cause = str(error).strip().partition("\n")[0] or type(error).__name__
+    cause = first_line(error, longest=None)
     for answer in (error, error.__cause__):  # the client wraps some answers in "cannot find the files"
         if status := _status_of(answer):
             cause = " ".join(f"{status} {getattr(answer, 'server_message', None) or ''}".split())[:400]

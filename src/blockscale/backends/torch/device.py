@@ -12,13 +12,13 @@ from blockscale.array_api import Array
 from blockscale.backends.device import Outcome
 from blockscale.backends.torch.algebra import TorchAlgebra, exact_products
 from blockscale.backends.torch.caches import Caches
-from blockscale.backends.torch.faults import first_line, is_of_the_device, is_out_of_memory
+from blockscale.backends.torch.faults import is_of_the_device, is_out_of_memory
 from blockscale.backends.torch.kernels import Kernels
 from blockscale.backends.torch.memory import Shares, free_bytes
 from blockscale.backends.torch.ops import Pass
 from blockscale.backends.torch.shelf import DamagedTensorError, Shelf
 from blockscale.backends.torch.weights import TorchWeights
-from blockscale.errors import BlockscaleError, ResumableError
+from blockscale.errors import BlockscaleError, ResumableError, first_line
 from blockscale.executor import Executor, InTurn
 from blockscale.files.model import LazyTensor, Model
 from blockscale.models.tracer import Trace

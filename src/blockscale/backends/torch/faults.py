@@ -22,7 +22,3 @@ def is_out_of_memory(error: Exception) -> bool:
 def is_of_the_device(error: RuntimeError) -> bool:
     """Of its driver or its libraries, rather than of our code."""
     return bool(_OF_THE_DEVICE.search(str(error)))
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__

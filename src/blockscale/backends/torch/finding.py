@@ -3,12 +3,12 @@
 import torch
 import torch.nn.functional as F
 
+from blockscale.backends.device import INSTALL_TORCH
 from blockscale.backends.torch.algebra import exact_products
-from blockscale.backends.torch.faults import first_line, is_out_of_memory
-from blockscale.errors import BlockscaleError
+from blockscale.backends.torch.faults import is_out_of_memory
+from blockscale.errors import BlockscaleError, first_line
 
 _MAKERS = {"cuda": "an NVIDIA or AMD GPU", "xpu": "an Intel GPU", "mps": "Apple silicon"}
-_INSTALL = "install the build for your GPU from https://pytorch.org/get-started/locally/"
 
 
 def first_gpu() -> str | None:
@@ -24,7 +24,7 @@ def found_device(name: str) -> torch.device:
         cause = (
             f"torch {torch.__version__} does not see {_MAKERS[kind]}; check its driver"
             if is_built
-            else f"torch {torch.__version__} is not built for {_MAKERS[kind]}; {_INSTALL}"
+            else f"torch {torch.__version__} is not built for {_MAKERS[kind]}; {INSTALL_TORCH}"
         )
         raise BlockscaleError(f"--device {name}: {cause}, or leave out --device")
     if int(number or 0) >= count:
@@ -35,7 +35,7 @@ def found_device(name: str) -> torch.device:
 
 def check_working(name: str, device: torch.device) -> None:
     """torch also lists a GPU that its build has no kernels for."""
-    remedy = _INSTALL
+    remedy = INSTALL_TORCH
     try:
         with exact_products():
             if torch.allclose(_trial(device), _trial(torch.device("cpu")), rtol=0, atol=1e-3):

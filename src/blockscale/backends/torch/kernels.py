@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from blockscale.backends.device import PanelRounder
-from blockscale.backends.torch.faults import first_line, is_out_of_memory
+from blockscale.backends.torch.faults import is_out_of_memory
 from blockscale.backends.torch.rounding import TorchRounder
+from blockscale.errors import first_line
 from blockscale.formats import Q4_0, Q8_0, BlockFormat, Format
 from blockscale.progress import Observer
 
