@@ -81,7 +81,8 @@ def test_calibration_does_as_well_as_on_the_cpu(name, options, text, tmp_path):
     assert ours == pytest.approx(theirs, rel=0.25)
     assert found.calibration.plain_kld.mean == pytest.approx(expected.calibration.plain_kld.mean, rel=0.1)
     # The CPU's figure also holds the error of its 8-bit activations, which is half of GPT-2's.
-    assert found.calibration.kld.mean == pytest.approx(expected.calibration.kld.mean, rel=0.15, abs=4e-5)
+    slack = 4e-5 if name == "gpt2" else None
+    assert found.calibration.kld.mean == pytest.approx(expected.calibration.kld.mean, rel=0.15, abs=slack)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "qwen35moe"])
