@@ -40,7 +40,10 @@ ODD = [
     " quay",
 ]
 RULES_OF_CLASS = {"GPT2Tokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2", "Qwen3_5Tokenizer": "qwen35"}
+PLAIN_RULES = [name for name, rules in SPLITTING_RULES.items() if len(rules) == 1 or name == "smollm"]
 MODEL_TYPES = ["llama", "mistral", "qwen2", "qwen3", "qwen3_5", "qwen3_5_text", "gemma3_text", "gpt2"]
+MODEL_TYPES += ["granite", "glm4_moe", "qwen4_exp"]
+IMPOSING_QWEN = ("qwen2", "qwen3_5", "qwen4_exp")
 GENERIC = ["PreTrainedTokenizerFast", "TokenizersBackend"]
 
 
@@ -110,11 +113,11 @@ class Case:
         self._fitting = fitting
         name = self.rng.choice(classes + GENERIC)
         self.settings["tokenizer_class"] = name + "Fast" * (name not in GENERIC and self._chance(0.2))
-        if name not in fitting + GENERIC or self.config["model_type"] in ("qwen2", "qwen3_5"):
+        if name not in fitting + GENERIC or self.config["model_type"] in IMPOSING_QWEN:
             self.causes.add("another kind of vocabulary")
 
     def _byte_level(self):
-        rules = self.rng.choice([*SPLITTING_RULES, *3 * ["gpt-2", "qwen2"]])
+        rules = self.rng.choice([*PLAIN_RULES, *3 * ["gpt-2", "qwen2"]])
         is_plain = rules in ("gpt-2", "smollm")
         tokenizer = byte_level_tokenizer(None if is_plain else SPLITTING_RULES[rules][0], size=540)
         self._choose_class(list(RULES_OF_CLASS))
@@ -157,7 +160,7 @@ class Case:
             self.config["model_type"] = rng.choice(["llama", "mistral", "gemma3_text"])
         self._choose_class(["LlamaTokenizer", "GemmaTokenizer"])
         if self._chance(0.3):
-            if self.config["model_type"] in ("qwen2", "qwen3_5"):
+            if self.config["model_type"] in IMPOSING_QWEN:
                 self.config["model_type"] = "llama"
             self.settings["tokenizer_class"] = rng.choice(["LlamaTokenizer", "GemmaTokenizer", *GENERIC])
             (self.folder / "tokenizer.model").write_bytes(sentencepiece_model(**options))

@@ -6,7 +6,7 @@ from tokenizers import Regex, pre_tokenizers
 
 from blockscale.files.gguf.cursor import encode_text
 from blockscale.tokenizer.checkpoint.byte_level import SPELLING, SPLITTING_RULES
-from blockscale.tokenizer.merging import Codec, merged
+from blockscale.tokenizer.merging import Codec, merged, rank_in
 
 # llama.cpp's other names for each set of splitting rules.
 _SYNONYMS = {
@@ -15,14 +15,16 @@ _SYNONYMS = {
     "llama-bpe": "llama3 llama-v3 falcon3 falcon-h1 pixtral lfm2 dbrx smaug-bpe glm4 chatglm-bpe",
     "qwen2": "deepseek-r1-qwen stablelm2 megrez hunyuan",
     "gpt-4o": "llama4 minimax-m2",
+    "bailingmoe2": "bailingmoe",
 }
 RULES = (
     SPLITTING_RULES
     | {synonym: SPLITTING_RULES[name] for name, others in _SYNONYMS.items() for synonym in others.split()}
     | {"default": (r"[\p{P}$+<=>^~|]+", *SPLITTING_RULES["gpt-2"], r"\p{N}+", "[0-9]{3}")}
 )
-# These take a word that is a token as it stands, and start with BOS unless the file says otherwise.
+# These start with BOS unless the file says otherwise.
 LLAMA3_FAMILY = {"llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "pixtral", "lfm2", "tekken"}
+TAKING_WHOLE_WORDS = {*LLAMA3_FAMILY, "glm4"}  # a word that is a token is not merged
 _BYTES = {char: bytes([byte]) for byte, char in SPELLING.items()}
 
 
@@ -33,8 +35,8 @@ def token_bytes(token: str) -> bytes:
 class ByteLevelCodec(Codec):
     def __init__(self, ids: dict[str, int], merges: Iterable[str], pre: str) -> None:
         super().__init__()
-        self._ids, self._whole_words = ids, pre in LLAMA3_FAMILY
-        self._ranks = {merge: rank for rank, merge in enumerate(merges)}
+        self._ids, self._whole_words = ids, pre in TAKING_WHOLE_WORDS
+        self._rank = rank_in(merges)
         splits = [pre_tokenizers.Split(Regex(rule), "isolated") for rule in RULES[pre]]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         self._splitter = pre_tokenizers.Sequence([*splits, to_bytes])
@@ -48,7 +50,7 @@ class ByteLevelCodec(Codec):
     def _symbols(self, word: str) -> list[str]:
         if self._whole_words and word in self._ids:
             return [word]
-        return merged(word, lambda left, right: self._ranks.get(f"{left} {right}"))
+        return merged(word, self._rank)
 
     def _spell(self, symbol: str) -> list[int]:
         """A byte that has no token is dropped, as in llama.cpp."""

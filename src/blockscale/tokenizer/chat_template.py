@@ -8,6 +8,7 @@ from blockscale.files.model import Metadata, Value, ValueType
 from blockscale.tokenizer.checkpoint.tokenizer_json import Json, malformed
 
 KEY = "tokenizer.chat_template"
+_INCLUDING = re.compile(r"""\{%-?\s*include\s+["']chat_template\.jinja["']\s*-?%\}""")
 
 
 def chat_template_metadata(folder: Path, settings: Json) -> Metadata:
@@ -23,7 +24,9 @@ def chat_template_metadata(folder: Path, settings: Json) -> Metadata:
 
 def ignored_template_notes(folder: Path, settings: Json) -> list[str]:
     older, used = settings.get("chat_template"), _read(folder, settings).get("default")
-    if isinstance(older, str) and older and older.strip() != (used or "").strip():
+    if not isinstance(older, str) or _INCLUDING.fullmatch(older.strip()):
+        return []
+    if older and older.strip() != (used or "").strip():
         return ["ignored the chat template in tokenizer_config.json, as transformers does: .jinja files win"]
     return []
 

@@ -8,6 +8,7 @@ from blockscale.files.checkpoint_text import read_generation_config, read_option
 from blockscale.files.model import Metadata, Value, ValueType
 from blockscale.tokenizer.byte_level_codec import RULES
 from blockscale.tokenizer.chat_template import chat_template_metadata, ignored_template_notes
+from blockscale.tokenizer.checkpoint.conventions import convention_for
 from blockscale.tokenizer.checkpoint.folder import read_settings, read_source
 from blockscale.tokenizer.checkpoint.ignored_files import ignored_file_notes
 from blockscale.tokenizer.checkpoint.keys import key_warnings, suspected_settings, unobeyed_settings
@@ -41,6 +42,7 @@ def convert_tokenizer(
     # A multimodal model's own type chooses the tokenizer's class, and `config` has its text model's.
     whole_config = config | read_optional_json(folder / "config.json")
     source, settings = read_source(folder, definition, read_settings(folder), whole_config)
+    source.convention = convention_for(str(config.get("model_type")))
     size = size or len(source.ids)
     generation, unreadable = read_generation_config(folder)
     source.warnings += unreadable
@@ -83,7 +85,7 @@ def _check(source: Source, metadata: Metadata, unobeyed: list[str], unmerged: li
         unobeyed = [*unobeyed, f"ignore_merges={str(bool(source.options.get('ignore_merges'))).lower()}"]
     try:
         # A name from --tokenizer-pre may be one that only llama.cpp has rules for.
-        if metadata[PREFIX + "pre"].value in RULES:
+        if not source.is_byte_level or metadata[PREFIX + "pre"].value in RULES:
             probe = Probe(source, unmerged, len(metadata[PREFIX + "tokens"].value))
             differences = probe.differences(metadata)
             without_scheme = {key: entry for key, entry in metadata.items() if key != _SCHEME}

@@ -7,7 +7,10 @@ The BPE model of `tokenizers` would copy a 250,000-token vocabulary at every sta
 import functools
 import heapq
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+
+# Of two neighbouring symbols; None if they do not merge.
+Rank = Callable[[str, str], float | None]
 
 _CACHED_WORDS = 2**15
 _LONGEST_CACHED = 2**7
@@ -61,7 +64,13 @@ class Codec(ABC):
         return [token for symbol in self._symbols(word) for token in self._spell(symbol)]
 
 
-def merged(word: str, rank: Callable[[str, str], float | None]) -> list[str]:
+def rank_in(merges: Iterable[str]) -> Rank:
+    """`merges` are a GGUF's, each with a space between its halves."""
+    ranks = {merge: rank for rank, merge in enumerate(merges)}
+    return lambda left, right: ranks.get(f"{left} {right}")
+
+
+def merged(word: str, rank: Rank) -> list[str]:
     """Starting from characters, join the neighbours of lowest rank, leftmost first, until none has one."""
     end_of = {start: start + 1 for start in range(len(word))}
     start_of = {end: start for start, end in end_of.items()}

@@ -1,18 +1,22 @@
-"""SentencePiece BPE from a GGUF's tokens and scores."""
+"""SentencePiece BPE from a GGUF's tokens, and its scores or merges."""
 
 import re
 from collections.abc import Sequence
 
 from blockscale.files.gguf.cursor import encode_text
-from blockscale.tokenizer.merging import Codec, merged
+from blockscale.tokenizer.merging import Codec, Rank, merged
 from blockscale.tokenizer.vocabulary import SPACE_MARK
 
 
+def rank_by_score(ids: dict[str, int], scores: Sequence[float]) -> Rank:
+    return lambda left, right: None if (token := ids.get(left + right)) is None else -scores[token]
+
+
 class SentencePieceCodec(Codec):
-    def __init__(self, ids: dict[str, int], scores: Sequence[float], fallback: Sequence[int | None]) -> None:
+    def __init__(self, ids: dict[str, int], rank: Rank, fallback: Sequence[int | None]) -> None:
         """`fallback` has the token for each byte of a character that the vocabulary lacks."""
         super().__init__()
-        self._ids, self._scores, self._fallback = ids, scores, fallback
+        self._ids, self._rank, self._fallback = ids, rank, fallback
         # Words merge apart from each other if no token reaches from one into the next.
         joining = {SPACE_MARK, *re.findall(f"([^\0])(?={SPACE_MARK})", "\0".join(ids))}
         self._word_start = re.compile(f"(?<![{re.escape(''.join(joining))}])(?={SPACE_MARK})")
@@ -25,10 +29,6 @@ class SentencePieceCodec(Codec):
 
     def _symbols(self, word: str) -> list[str]:
         return merged(word, self._rank)
-
-    def _rank(self, left: str, right: str) -> float | None:
-        token = self._ids.get(left + right)
-        return None if token is None else -self._scores[token]
 
     def _spell(self, symbol: str) -> list[int]:
         if symbol in self._ids:

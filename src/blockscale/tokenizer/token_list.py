@@ -6,18 +6,18 @@ from collections.abc import Collection
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.model import Metadata, Value, ValueType
-from blockscale.tokenizer.byte_level_codec import LLAMA3_FAMILY
+from blockscale.tokenizer.byte_level_codec import TAKING_WHOLE_WORDS
 from blockscale.tokenizer.checkpoint.byte_level import recognised_rules, unknown_rules
 from blockscale.tokenizer.checkpoint.sentencepiece import BYTE_TOKEN, DOUBLING_SPACE, PREPENDING_SPACE
 from blockscale.tokenizer.checkpoint.source import Source
 from blockscale.tokenizer.merging import merged
-from blockscale.tokenizer.vocabulary import SPACE_MARK, TokenType
+from blockscale.tokenizer.vocabulary import MERGED_PIECES, SPACE_MARK, TokenType
 from blockscale.words import some_of
 
 ADDED_SCORE = -1000.0
 FILLER_SCORE = -10000.0
 # Checkpoints forget to mark these as special, even where they name them as the start or the end.
-_LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<pad>|<mask>")
+_LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<pad>|<mask>|</assistant>")
 
 
 def token_entries(source: Source, size: int, with_roles: Collection[int]) -> Metadata:
@@ -37,7 +37,8 @@ def token_entries(source: Source, size: int, with_roles: Collection[int]) -> Met
     found_whole = {source.ids[text]: (text, False) for text in source.unbroken}
     found_whole |= {i: (token.content, token.special) for i, token in source.added.items() if i < size}
     is_byte_level = source.is_byte_level
-    scores = [] if is_byte_level else _scores(source, texts)
+    has_scores = not is_byte_level and not _lists_merges(source)
+    scores = _scores(source, texts) if has_scores else [ADDED_SCORE] * size
     if not is_byte_level:
         types = [
             TokenType.BYTE if BYTE_TOKEN.fullmatch(text) else kind
@@ -45,6 +46,7 @@ def token_entries(source: Source, size: int, with_roles: Collection[int]) -> Met
         ]
     for token_id, (text, is_special) in found_whole.items():
         is_control = is_special or (token_id in with_roles and _LOOKS_SPECIAL.fullmatch(text))
+        is_control = is_control and text not in source.convention.visible
         texts[token_id], types[token_id] = text, TokenType.CONTROL if is_control else TokenType.USER_DEFINED
         if not is_byte_level:
             scores[token_id] = ADDED_SCORE
@@ -62,7 +64,9 @@ def token_entries(source: Source, size: int, with_roles: Collection[int]) -> Met
         "token_type": Value(ValueType.ARRAY, list(map(int, types)), ValueType.INT32),
     }
     if not is_byte_level:
-        return entries | {"scores": Value(ValueType.ARRAY, scores, ValueType.FLOAT32)}
+        entries["scores"] = Value(ValueType.ARRAY, scores, ValueType.FLOAT32)
+    if has_scores:
+        return entries
     # A space parts the halves, so one inside a half takes its byte-level form.
     merges = [
         left.replace(" ", "\u0120") + " " + right.replace(" ", "\u0120") for left, right in source.merges
@@ -75,23 +79,26 @@ def stage_entries(source: Source, pre: str | None) -> tuple[Metadata, list[str]]
     entries, words = {}, []
     if source.is_byte_level:
         name = _rules_name(source, pre)
-        if bool(source.options.get("ignore_merges")) != (name in LLAMA3_FAMILY):
+        synonym = name if pre else source.convention.rule_names.get(name, name)
+        takes_words = bool(source.options.get("ignore_merges"))
+        if takes_words != (synonym in TAKING_WHOLE_WORDS):
             words = _unmerged_tokens(source)
-        if words and name == "llama-bpe" and not pre:
-            name, words = "smaug-bpe", []  # the same rules, with every word merged
+        if not words:
+            name = synonym
+        elif name == "llama-bpe" and not pre:
+            name, words = name if takes_words else "smaug-bpe", []  # the same rules, with every word merged
     else:
         name, words = "default", _unmerged_tokens(source) if source.options.get("ignore_merges") else []
         if pre not in (None, name):
             source.notes.append("--tokenizer-pre has no effect on a SentencePiece tokenizer")
-        scheme = _prepend_scheme(source)
-        prepends = PREPENDING_SPACE in source.normalizers or (
-            DOUBLING_SPACE in source.normalizers and scheme == "always"
-        )
+        scheme, prepends = _space_prefix(source)
         entries["add_space_prefix"] = Value(ValueType.BOOL, prepends or scheme != "never")
         if scheme != "never" and not prepends:
             entries["metaspace.prepend_scheme"] = Value(ValueType.STRING, scheme)
     if {"type": "NFC"} in source.normalizers:
         entries["normalizer.nfc"] = Value(ValueType.BOOL, True)
+    if _lists_merges(source):
+        return {"model": Value(ValueType.STRING, MERGED_PIECES)} | entries, words
     model = Value(ValueType.STRING, "gpt2" if source.is_byte_level else "llama")
     return {"model": model, "pre": Value(ValueType.STRING, name)} | entries, words
 
@@ -106,6 +113,19 @@ def _rules_name(source: Source, pre: str | None) -> str:
             f"{name}; llama.cpp refuses a name that it does not know"
         )
     return name
+
+
+def _lists_merges(source: Source) -> bool:
+    """llama.cpp puts no space before such a tokenizer's text."""
+    has_merges = not source.is_byte_level and source.scores is None
+    return source.convention.lists_merges and has_merges and _space_prefix(source) == ("never", False)
+
+
+def _space_prefix(source: Source) -> tuple[str, bool]:
+    """Metaspace's scheme, and whether every text gains a space, even one that starts with one."""
+    scheme = _prepend_scheme(source)
+    doubles = DOUBLING_SPACE in source.normalizers and scheme == "always"
+    return scheme, doubles or PREPENDING_SPACE in source.normalizers
 
 
 def _prepend_scheme(source: Source) -> str:

@@ -13,14 +13,14 @@ from blockscale.errors import BlockscaleError
 from blockscale.files.gguf.cursor import encode_text
 from blockscale.files.model import Model, ValueType
 from blockscale.tokenizer.byte_level_codec import LLAMA3_FAMILY, RULES, ByteLevelCodec
-from blockscale.tokenizer.merging import Codec
-from blockscale.tokenizer.sentencepiece_codec import SentencePieceCodec
-from blockscale.tokenizer.vocabulary import SPACE_MARK, SURROGATE, TokenType
+from blockscale.tokenizer.merging import Codec, rank_in
+from blockscale.tokenizer.sentencepiece_codec import SentencePieceCodec, rank_by_score
+from blockscale.tokenizer.vocabulary import MERGED_PIECES, SPACE_MARK, SURROGATE, TokenType
 
 _END_OF_TURN = (
     "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>",
     "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<end_of_turn>", "<eos>", "<EOT>",
-    "<\uff5cend\u2581of\u2581sentence\uff5c>",
+    "<turn|>", "<|tool_response>", "<\uff5cend\u2581of\u2581sentence\uff5c>",
 )  # fmt: skip
 _WINDOW = 2**13  # characters that are split and merged at a time
 
@@ -46,29 +46,37 @@ class Tokenizer:
             by_type[token_type][text] = token
         self.control = by_type[TokenType.CONTROL] | by_type[TokenType.UNKNOWN]
         self._user_defined = by_type[TokenType.USER_DEFINED]
+        self.added = self._user_defined | self.control
         ordinary = by_type[TokenType.NORMAL]
         ordinary.update(self._user_defined)
 
-        self._is_sentencepiece = sentencepiece = kind == "llama"
-        self.bos = self._token_id("bos", 1 if sentencepiece else None)
-        self.eos = self._token_id("eos", 2 if sentencepiece else None)
-        adds_bos = self._value("add_bos_token", bool, sentencepiece or pre in LLAMA3_FAMILY)
+        self._is_sentencepiece = sentencepiece = kind != "gpt2"
+        is_llama = kind == "llama"
+        self.bos = self._token_id("bos", 1 if is_llama else None)
+        self.eos = self._token_id("eos", 2 if is_llama else None)
+        # llama.cpp overrules the key for Gemma 4, whose first files had it wrong.
+        adds_bos = kind == MERGED_PIECES or self._value(
+            "add_bos_token", bool, is_llama or pre in LLAMA3_FAMILY
+        )
         self.prefix = [self.bos] if adds_bos and self.bos is not None else []
         self.suffix = [self.eos] if self._value("add_eos_token", bool) and self.eos is not None else []
-        self.space_prefix = sentencepiece and self._value("add_space_prefix", bool, True)
+        self.space_prefix = is_llama and self._value("add_space_prefix", bool, True)
         self._scheme = self._value("metaspace.prepend_scheme", str)
         self._nfc = self._value("normalizer.nfc", bool)
-        self.stop_tokens = self._stop_tokens()
+        self.stop_tokens = frozenset(self._listed_ids("eos_token_ids")) or self._usual_ends()
+        self.suppressed = [i for i in self._listed_ids("suppress_tokens") if 0 <= i < len(self.tokens)]
 
         spelled = [by_type[TokenType.BYTE].get(f"<0x{byte:02X}>") for byte in range(256)]
         self._bytes = {token: bytes([byte]) for byte, token in enumerate(spelled) if token is not None}
         self._codec: Codec
         if sentencepiece:
-            unknown = self._token_id("unknown", 0)
+            unknown = self._token_id("unknown", 0 if is_llama else None)
             fallback = [unknown if token is None else token for token in spelled]
-            self._codec = SentencePieceCodec(
-                ordinary, self._per_token("scores", ValueType.FLOAT32, 0), fallback
-            )
+            if is_llama:
+                rank = rank_by_score(ordinary, self._per_token("scores", ValueType.FLOAT32, 0))
+            else:
+                rank = rank_in(self._array("merges", ValueType.STRING))
+            self._codec = SentencePieceCodec(ordinary, rank, fallback)
         else:
             self._codec = ByteLevelCodec(ordinary, self._array("merges", ValueType.STRING), pre)
 
@@ -85,7 +93,7 @@ class Tokenizer:
     def encode_blocks(self, blocks: Iterable[str], *, special: bool = False) -> Iterator[list[int]]:
         """The ids of a long text, a part at a time. What later text could change is held back."""
         # A user-defined token may end where a control token turns out to begin.
-        margin = 2 * max(map(len, [*self._user_defined, *self.control]), default=0)
+        margin = 2 * max(map(len, self.added), default=0)
         text, place, enough = "", _Place.START, margin
         for window in (window for block in blocks for window in _windows(block)):
             text += window
@@ -168,15 +176,15 @@ class Tokenizer:
         )
         return self.stop_tokens | {*closing, *([] if self.eos is None else [self.eos])}
 
-    def _stop_tokens(self) -> frozenset[int]:
-        listed = self._metadata.get("tokenizer.ggml.eos_token_ids")
-        if listed and listed.item_type in (ValueType.INT32, ValueType.UINT32) and len(listed.value):
-            return frozenset(map(int, listed.value))
-        return self._usual_ends()
+    def _listed_ids(self, key: str) -> list[int]:
+        listed = self._metadata.get(f"tokenizer.ggml.{key}")
+        if listed and listed.item_type in (ValueType.INT32, ValueType.UINT32):
+            return list(map(int, listed.value))
+        return []
 
     def _usual_ends(self) -> frozenset[int]:
         """Guessed as llama.cpp does."""
-        added = self._user_defined | self.control
+        added = self.added
         # With these, <|end|> only closes one channel of a reply.
         has_channels = "<|call|>" in added or "<|calls|>" in added or "<|channel|>" in added
         named = (added.get(text) for text in _END_OF_TURN if text != "<|end|>" or not has_channels)
@@ -189,7 +197,7 @@ class Tokenizer:
             raise BlockscaleError(
                 f"{self.name} holds no tokenizer; convert the model again with its tokenizer"
             )
-        if kind not in ("gpt2", "llama"):
+        if kind not in ("gpt2", "llama", MERGED_PIECES):
             raise BlockscaleError(
                 f"{self.name} has a tokenizer of the kind {kind!r}, and only byte-level BPE and "
                 "SentencePiece can be run; use `blockscale export` and llama.cpp"

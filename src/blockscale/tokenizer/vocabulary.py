@@ -5,6 +5,7 @@ from enum import IntEnum
 
 PREFIX = "tokenizer.ggml."
 STOP_TEXTS_KEY = "tokenizer.blockscale.stop_strings"
+MERGED_PIECES = "gemma4"  # the tokenizer.ggml.model that has SentencePiece's tokens and a list of merges
 SPACE_MARK = "\u2581"  # SentencePiece's stand-in for a space
 SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell one, but no token can
 # transformers' names, and GGUF's (with its spelling).

@@ -36,11 +36,12 @@ _BY_NAME = {kind.name: kind for kind in (GENERIC, GPT2, QWEN2, QWEN35, LLAMA, GE
     "PythonBackend": GENERIC,
 }
 _MISTRAL_TYPES = ("mistral", "mistral3", "ministral", "ministral3", "mixtral")
+_GRANITE_TYPES = ("granite", "granitemoe", "granitemoehybrid", "granitemoeshared")
 # For these model types, transformers does not believe tokenizer_class.
 _IMPOSED = {
     "qwen2": QWEN2,
-    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), QWEN35),
-    **dict.fromkeys(_MISTRAL_TYPES, GENERIC),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen4_exp"), QWEN35),
+    **dict.fromkeys((*_MISTRAL_TYPES, *_GRANITE_TYPES, "glm4_moe", "glm4_moe_lite"), GENERIC),
 }
 _USUAL = {
     "gpt2": GPT2,

@@ -22,9 +22,10 @@ _HARMLESS = {
     "pad_token_type_id", "padding", "padding_side", "return_token_type_ids", "stride", "truncation",
     "truncation_side", "truncation_strategy", "trim_offsets",
     # Records of how the tokenizer was loaded.
-    "_commit_hash", "_from_auto", "backend", "device_map", "files_loaded", "from_slow", "is_local",
-    "local_files_only", "merges_file", "name_or_path", "processor_class", "special_tokens_map_file",
-    "tokenizer_file", "trust_remote_code", "unsloth_fixed", "use_fast", "verbose", "vocab_file", "vocab_size",
+    "_commit_hash", "_from_auto", "backend", "device_map", "fast_tokenizer", "files_loaded", "from_slow",
+    "is_local", "local_files_only", "merges_file", "name_or_path", "processor_class",
+    "special_tokens_map_file", "tokenizer_file", "trust_remote_code", "unsloth_fixed", "use_fast", "verbose",
+    "vocab_file", "vocab_size",
     # Reading a reply, and guarding a prompt.
     "chat_control_tokens", "response_schema", "response_template", "sanitize_control_tokens",
     "tool_parser_type",

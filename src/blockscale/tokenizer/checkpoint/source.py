@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from blockscale.tokenizer.checkpoint.conventions import Convention
 from blockscale.tokenizer.checkpoint.tokenizer_json import Json, Pairs
 
 
@@ -33,6 +34,7 @@ class Source:
     symbols: list[Added] = field(default_factory=list)
     unbroken: set[str] = field(default_factory=set)  # trained tokens that are cut out before merging
 
+    convention: Convention = field(default_factory=Convention)
     added: dict[int, Added] = field(default_factory=dict)  # of all files, by transformers' ids
     unobeyed: list[str] = field(default_factory=list)  # settings that change ids and have no place in GGUF
     notes: list[str] = field(default_factory=list)

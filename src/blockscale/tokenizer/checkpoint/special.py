@@ -10,6 +10,7 @@ from blockscale.tokenizer.vocabulary import ROLES
 from blockscale.words import some_of
 
 _WRITTEN = [role for role in ROLES if role != "cls"]  # llama.cpp no longer reads that one
+_MORE_ENDS = ("eot", "eom")
 _SIDES = {"bos": "start", "eos": "end"}
 
 
@@ -46,6 +47,8 @@ def special_entries(
     for role in _WRITTEN:
         if given := [token_id for config in configs for token_id in _ids(config, role, size)]:
             ids.setdefault(role, given[0])
+    usual = {role: id_of[text] for role, text in source.convention.roles.items() if text in id_of}
+    ids = usual | ids
 
     entries = {
         f"{ROLES[role]}_token_id": Value(ValueType.UINT32, ids[role]) for role in _WRITTEN if role in ids
@@ -57,6 +60,9 @@ def special_entries(
     ends = list(dict.fromkeys(_ids(configs[0], "eos", size)))
     if lost := [repr(given)[:30] for given in _given(configs[0], "eos") if given not in ends]:
         source.notes.append(f"left out {some_of(lost)} of eos_token_id: the model has no such token")
+    entries |= {f"{role}_token_id": Value(ValueType.UINT32, ids[role]) for role in _MORE_ENDS if role in ids}
+    if source.convention.suppresses and (never := list(_valid(configs[0].get("suppress_tokens"), size))):
+        entries["suppress_tokens"] = Value(ValueType.ARRAY, never, ValueType.INT32)
     return entries | _end_entries(source, ends, ids.get("eos"))
 
 
@@ -71,7 +77,7 @@ def _end_entries(source: Source, ends: list[int], eos: int | None) -> Metadata:
     extras = [token_id for token_id in ends if token_id != eos]
     entries = {
         f"{role}_token_id": Value(ValueType.UINT32, token_id)
-        for role, token_id in zip(("eot", "eom"), extras, strict=False)
+        for role, token_id in zip(_MORE_ENDS, extras, strict=False)
     }
     if more := [spell(token_id) for token_id in extras[2:]]:
         source.notes.append(f"llama.cpp has room for three end tokens, and may write on past {some_of(more)}")
@@ -89,14 +95,25 @@ def _given(config: Json, role: str) -> list[Any]:
 
 
 def _ids(config: Json, role: str, size: int) -> Iterator[int]:
-    return (int(i) for i in _given(config, role) if type(i) in (int, float) and 0 <= i < size and i == int(i))
+    return _valid(_given(config, role), size)
+
+
+def _valid(ids: object, size: int) -> Iterator[int]:
+    listed = ids if isinstance(ids, list) else []
+    return (int(i) for i in listed if type(i) in (int, float) and 0 <= i < size and i == int(i))
 
 
 def _framing(source: Source, definition: Json, settings: Json, ids: dict[str, int]) -> dict[str, list[int]]:
-    """The ids before (bos) and after (eos) a text. Where there is a tokenizer.json, it alone decides."""
+    """The ids before (bos) and after (eos) a text. A tokenizer.json overrules the settings."""
     asked = {role: settings.get(f"add_{role}_token") for role in _SIDES}
     if definition:
         framing = _post_processed(source, definition)
+        if asked["bos"] in source.convention.bos_settings and "bos" in ids:
+            if not framing["bos"]:
+                source.notes.append(
+                    "a text begins with the start token, as in llama.cpp; transformers adds none"
+                )
+            framing["bos"], asked["bos"] = framing["bos"] or [ids["bos"]], None
         for role, is_asked in asked.items():
             if isinstance(is_asked, bool) and is_asked != bool(framing[role]):
                 source.notes.append(
