@@ -110,3 +110,16 @@ def test_chat_stops_at_an_end_token_that_the_list_lacks(saved):
     )
     list(written), list(reply)
     assert (written.stop_reason, reply.stop_reason) == ("max_tokens", "end")
+
+
+def test_suppressed_tokens_are_never_written(saved):
+    reference, file = saved[0], read_gguf(saved[1])
+    prompt, options = labelled(saved).tokenize(PROMPT), {"max_tokens": 6, "temperature": 0}
+    never = labelled(saved).generate_batch([prompt], **options)[0][:2]
+    file.metadata["tokenizer.ggml.suppress_tokens"] = Value(ValueType.ARRAY, [*never, 10**6], ValueType.INT32)
+    model = LanguageModel(Engine(file, Cpu(2)))
+    expected = reference.generate(
+        torch.tensor([prompt]), max_new_tokens=6, do_sample=False, suppress_tokens=never
+    )[0, len(prompt) :].tolist()
+    list(written := model.generate(prompt, **options))
+    assert written.tokens == model.generate_batch([prompt], **options)[0] == expected

@@ -16,6 +16,7 @@ from blockscale.runtime.generation import Generation
 from blockscale.runtime.prompts import blocks_of, encode_prompt, too_long
 from blockscale.runtime.sampling import Sampling, check_count
 from blockscale.runtime.stop_texts import StopTexts
+from blockscale.tokenizer.channels import ChannelDetokenizer, channels_of
 from blockscale.tokenizer.chat_prompt import ChatTemplate, Message, Tool
 from blockscale.tokenizer.tokenizer import Detokenizer, Tokenizer
 
@@ -146,7 +147,8 @@ class LanguageModel:
             return token if ignore_end or token not in self._tokenizer.stop_tokens else None
 
         randoms = np.random.default_rng(sampler.seed).spawn(len(starts))
-        choosers = [partial(choose, own) for own in map(sampler.chooser, starts, randoms)]
+        chooser = partial(sampler.chooser, suppressed=self._tokenizer.suppressed)
+        choosers = [partial(choose, own) for own in map(chooser, starts, randoms)]
         for chosen in decode(session, starts, choosers):
             for row, token in chosen.items():
                 results[row].append(token)
@@ -185,6 +187,8 @@ class LanguageModel:
         if max_tokens is not None:
             check_count("max_tokens", max_tokens)
         detokenizer = Detokenizer(self._tokenizer, starts_text=template is not None)
+        if channels := channels_of(template or self._template.source(), self._tokenizer):
+            detokenizer = ChannelDetokenizer(self._tokenizer, channels, prompt)
         stop_texts = StopTexts(self._defaults.stop if stop == () else stop, self._tokenizer, prompt)
         ends = self._tokenizer.stop_tokens if template is None else self._tokenizer.reply_ends(template)
         return Generation(self._sampled(prompt, sampler), detokenizer, ends, stop_texts, max_tokens)
@@ -199,7 +203,8 @@ class LanguageModel:
         # Recurrent layers cannot rewind, so the cache serves only a prompt that extends it.
         if len(held) >= len(prompt) or prompt[: len(held)] != held:
             session.reset()
-        held, choose = list(prompt), sampler.chooser(prompt, np.random.default_rng(sampler.seed))
+        held = list(prompt)
+        choose = sampler.chooser(prompt, np.random.default_rng(sampler.seed), self._tokenizer.suppressed)
         try:
             for chosen in decode(session, [prompt[session.lengths[0] :]], [choose]):
                 yield chosen[0]

@@ -56,11 +56,15 @@ class Sampling:
                 raise _UnknownKeywordError(f"there is no keyword {name!r}; choose from {', '.join(known)}")
         return replace(self, **keywords)
 
-    def chooser(self, prompt: Sequence[int], random: np.random.Generator) -> Callable[[np.ndarray], int]:
+    def chooser(
+        self, prompt: Sequence[int], random: np.random.Generator, suppressed: Sequence[int] = ()
+    ) -> Callable[[np.ndarray], int]:
         """For the tokens of one sequence, in turn. It changes the logits that it is given."""
         recent = deque(prompt, None if self.repeat_last_n < 0 else min(int(self.repeat_last_n), 2**31))
 
         def choose(logits: np.ndarray) -> int:
+            if suppressed:
+                logits[list(suppressed)] = -np.inf
             if self.repeat_penalty != 1:
                 own, penalty = logits[tokens := list(set(recent))], float(self.repeat_penalty)
                 logits[tokens] = np.where(own > 0, own / penalty, own * penalty)

@@ -8,6 +8,7 @@ from typing import Any
 
 from blockscale.errors import BlockscaleError, Refusal
 from blockscale.files.model import Metadata
+from blockscale.tokenizer.channels import Channels, channels_of, with_reasoning_apart
 from blockscale.tokenizer.chat_template import KEY
 from blockscale.tokenizer.template_tokens import listed_tokens, tokens_from_ids
 from blockscale.tokenizer.template_worker import TemplateWorker
@@ -36,6 +37,9 @@ class ChatTemplate:
         entries = map(self._metadata.get, [f"{KEY}.tool_use", KEY] if with_tools else [KEY])
         return next((own.value for own in entries if own and isinstance(own.value, str) and own.value), None)
 
+    def channels(self, with_tools: bool = False) -> Channels | None:
+        return channels_of(self.source(with_tools), self._tokenizer)
+
     def encode(
         self, messages: Sequence[Message], tools: Sequence[Tool] | None = None, *, prompts_reply: bool = True
     ) -> list[int]:
@@ -44,7 +48,8 @@ class ChatTemplate:
         if source is None:
             raise Refusal(f"{tokenizer.name} has no chat template", "use `blockscale run` for plain text")
         try:
-            given = {"messages": _checked_messages(messages), "tools": _checked_tools(tools)}
+            has_channels = self.channels(tools is not None) is not None
+            given = {"messages": _checked_messages(messages, has_channels), "tools": _checked_tools(tools)}
             said = json.dumps(given, ensure_ascii=False, default=dict)
             # In what is given, a spare character stands in for the first one of each control token.
             taken = set(said + source)
@@ -98,7 +103,7 @@ class ChatTemplate:
         )
 
 
-def _checked_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
+def _checked_messages(messages: Sequence[Message], has_channels: bool) -> list[dict[str, Any]]:
     """As in transformers, a null field is left out, and reasoning goes by both names that templates read."""
     match messages:
         case [_, *_] if all(map(_is_message, messages)):
@@ -108,6 +113,8 @@ def _checked_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
     checked = []
     for message in messages:
         fields = {key: value for key, value in message.items() if value is not None}
+        if has_channels:
+            fields = with_reasoning_apart(fields)
         if reasoning := [fields[key] for key in REASONING_FIELDS if key in fields]:
             fields = {"thinking": reasoning[0], **fields, "reasoning_content": reasoning[0]}
         checked.append(fields)

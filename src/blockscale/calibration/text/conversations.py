@@ -6,6 +6,7 @@ from typing import Any
 from blockscale.calibration.text.records import Conversation, Turn, parts_of, unpacked
 from blockscale.errors import Refusal
 from blockscale.files.model import Metadata
+from blockscale.tokenizer.channels import WITH_HEADERS
 from blockscale.tokenizer.chat_prompt import ChatTemplate, RunawayTemplate
 from blockscale.tokenizer.tokenizer import Tokenizer
 
@@ -31,8 +32,9 @@ class ConversationEncoder:
             raise self._runaway.with_traceback(None)
         (*before, last), tools = conversation
         is_reply = bool(before) and last["role"] == "assistant"
+        needs_header = self._template.channels(tools is not None) is WITH_HEADERS
         try:
-            if is_reply and parts_of(last) == [last.get("content")]:
+            if is_reply and not needs_header and parts_of(last) == [last.get("content")]:
                 # It follows the template's prompt for it, as it does when the model writes it.
                 return self._template.encode(before, tools) + self._tokenizer.encode(last["content"])
             return self._template.encode([*before, last], tools, prompts_reply=not is_reply)
