@@ -8,13 +8,12 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from peers import llama_cpp_prefix, missing, run_llama
+from peers import llama_cpp_prefix, missing, recent_llama_cpp, run_llama
 
 
 @functools.cache
-def _build():
+def _build(prefix):
     """The folder with the compiled program, which lasts until Python exits."""
-    prefix = llama_cpp_prefix()
     if not shutil.which("cc"):
         missing("no C compiler is installed")
     folder = tempfile.TemporaryDirectory()
@@ -24,14 +23,15 @@ def _build():
     return folder
 
 
-def llama_logits(gguf, tokens, mtp_hidden=None):
+def llama_logits(gguf, tokens, mtp_hidden=None, recent=False):
     """[tokens, vocabulary]. With `mtp_hidden`, [tokens, width], those of the MTP head."""
     with tempfile.TemporaryDirectory() as scratch:
         output, hidden = Path(scratch, "logits"), "-"
         if mtp_hidden is not None:
             hidden = Path(scratch, "hidden")
             np.asarray(mtp_hidden, np.float32).tofile(hidden)
-        command = [f"{_build().name}/run", gguf, output, hidden, *map(str, tokens)]
+        program = _build(recent_llama_cpp() if recent else llama_cpp_prefix())
+        command = [f"{program.name}/run", gguf, output, hidden, *map(str, tokens)]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
         assert result.returncode == 0, result.stderr[-3000:]
         return np.fromfile(output, np.float32).reshape(len(tokens), -1)

@@ -29,6 +29,12 @@ def llama_cpp_prefix():
     missing("llama.cpp is not installed; set LLAMA_CPP_PREFIX")
 
 
+def recent_llama_cpp():
+    """The folder with the lib, include and source of a llama.cpp that knows every family."""
+    prefix = Path(__file__).parent.parent / ".peers" / "recent"
+    return prefix if (prefix / "include").exists() else missing("no recent llama.cpp is built; run .ci/setup")
+
+
 def hub_model(name):
     """Its folder. Without the hub or a cached copy a test is skipped, or fails in CI."""
     try:

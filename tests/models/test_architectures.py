@@ -25,8 +25,11 @@ from tiny_models import (
 from tiny_tokenizers import TEXT
 
 import blockscale
+from blockscale.files.gguf.reader import read_gguf
 from blockscale.models.architecture import known_architectures, network_for
+from blockscale.models.blocks import architecture_of
 from blockscale.models.conversion import convert_checkpoint
+from blockscale.planning.runtimes import UNKNOWN_TO_THE_FORK
 
 
 def to_gguf(source, folder, **options):
@@ -42,13 +45,16 @@ def assert_logits_agree(actual, expected, name=""):
 
 def test_every_architecture_has_a_tiny_model():
     tested = {model_type for model_type, _ in MODELS.values()}
+    tested.add("muse_glimmer_text")  # which transformers has only within its wrapper
     assert tested == {name for architecture in known_architectures() for name in architecture.model_types}
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_logits(name, tmp_path):
-    model = save_tiny_model(name, tmp_path)
-    assert_logits_agree(llama_logits(to_gguf(tmp_path, tmp_path), TOKENS), reference_logits(model), name)
+    """This llama.cpp is about as old as the fork. test_recent_llama_cpp.py has the families that both lack."""
+    model, gguf = save_tiny_model(name, tmp_path), to_gguf(tmp_path, tmp_path)
+    if architecture_of(read_gguf(gguf)) not in UNKNOWN_TO_THE_FORK:
+        assert_logits_agree(llama_logits(gguf, TOKENS), reference_logits(model), name)
     converted = convert_checkpoint(tmp_path)
     assert ["--mmproj" in note for note in converted.notes + converted.warnings] == (
         [True] if name.endswith("vision") else []

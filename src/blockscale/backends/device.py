@@ -11,6 +11,7 @@ from blockscale.executor import Executor
 from blockscale.files.model import LazyTensor, Model
 from blockscale.formats import BlockFormat
 from blockscale.kernels.codec import decode_rows
+from blockscale.models.blocks import scale_name
 from blockscale.models.ops import Parameter
 from blockscale.models.parameters import Parameters
 from blockscale.models.tracer import Trace
@@ -38,12 +39,22 @@ class Weights(Parameters, ABC):
     @abstractmethod
     def unload(self) -> None: ...
 
+    def tensor_scales(self, matrix: Parameter) -> Parameter | None:
+        """A factor for each expert's product. A router has none: under that name, it has a vector."""
+        if matrix.name.endswith("ffn_gate_inp.weight"):
+            return None
+        return self.optional(scale_name(matrix.name), (1, *matrix.shape)[-3])
+
     def read_rows(self, name: str, wanted: np.ndarray) -> np.ndarray:
         """As float32, from the source."""
         tensor = self.tensors[name]
         distinct, order = np.unique(wanted, return_inverse=True)
         rows = np.concatenate([tensor.read(row, row + 1) for row in distinct.tolist()])
-        return decode_rows(rows, tensor.format)[order]
+        values = decode_rows(rows, tensor.format)
+        is_invalid = isinstance(tensor.format, BlockFormat) and tensor.format.invalid_blocks(rows).any()
+        if is_invalid or not np.isfinite(values).all():
+            raise self._damaged(tensor)
+        return values[order]
 
 
 class Pass(Protocol):

@@ -13,11 +13,14 @@ def read_floats(tensor: LazyTensor, start: int, stop: int) -> np.ndarray:
 
 
 class Folded(LazyTensor):
-    """`source * row_scales * column_scales`. The scales have a row for each expert."""
+    """`source * row_scales * column_scales`. The scales have a row for each expert.
 
-    def __init__(self, source: LazyTensor) -> None:
+    If it is not a matrix, they have one for each row, so that every entry has its own column scale.
+    """
+
+    def __init__(self, source: LazyTensor, is_matrix: bool = True) -> None:
         super().__init__(source.name, source.shape, F32)
-        self.source, count = source, source.matrices
+        self.source, count = source, source.matrices if is_matrix else source.rows
         self.row_scales = np.ones((count, self.rows // count), np.float32)
         self.column_scales = np.ones((count, self.columns), np.float32)
 

@@ -35,10 +35,10 @@ def estimate(
     by_layer: Counter[int] = Counter()
     for trace in structure.sublayers:
         by_layer[trace.sublayer.layer] += _count(trace.matrices)
-    tables, widest = _count({*structure.tables, *structure.head.matrices}), _widest_input(structure)
+    head, widest = _count(structure.head.matrices), _widest_input(structure)
     streams = 3 * tokens + surveys * 2 * PROBE_TOKENS * _STREAMS_PER_SPAN * (MIDDLE_SPANS + 2)
-    working = max(6 * max(by_layer.values()) + 16 * widest**2, 4 * tables)
-    copy = writes_text * (by_layer.total() + tables)
+    working = max(6 * max(by_layer.values()) + 16 * widest**2, 4 * head)
+    copy = writes_text * (by_layer.total() + head)
     return seconds, _BASE_BYTES + max(4 * streams * structure.width + working, copy)
 
 

@@ -36,7 +36,8 @@ class TerminalObserver(Observer):
         for note in plan.notes:
             say(f"note: {note}", err=True)
         for warning in plan.warnings:
-            self.warned(warning)
+            if warning not in self.warnings_shown:
+                self.warned(warning)
         self.work_folder = self.work_folder or work_folder(plan.shards[0].path)
 
     def noted(self, message: str) -> None:

@@ -1,11 +1,14 @@
 """Arrays that are read in slabs of rows, and views that rearrange them without reading anything."""
 
+import threading
 from abc import ABC, abstractmethod
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from blockscale.files.model import Shaped
+from blockscale.formats import BlockFormat
 
 SLAB_VALUES = 1 << 20
 
@@ -70,15 +73,18 @@ class Reordered(LazyArray):
     """Entry i along the first axis of a matrix, or else along the last axis, is the source's order[i]."""
 
     def __init__(self, source: LazyArray, order: np.ndarray, axis: int) -> None:
-        super().__init__(source.shape, source.dtype, source.quantized_as)
+        self.by_rows = axis == 0 and len(source.shape) > 1
+        shape = (len(order), source.columns) if self.by_rows else (*source.shape[:-1], len(order))
+        super().__init__(shape, source.dtype, source.quantized_as)
         self.source = source
         self.order = order
-        self.by_rows = axis == 0 and len(source.shape) > 1
 
     def read(self, start: int, stop: int) -> np.ndarray:
         if not self.by_rows:
             return self.source.read(start, stop).take(self.order, axis=1)
         wanted = self.order[start:stop]
+        if len(wanted) and np.ptp(wanted) < 2 * len(wanted):
+            return self.source.read(int(wanted.min()), int(wanted.max()) + 1)[wanted - wanted.min()]
         places = np.argsort(wanted)
         out = self.empty(len(wanted))
         # One read for each run of neighbouring source rows.
@@ -104,6 +110,42 @@ class Transposed(LazyArray):
         return out
 
 
+class TransposedStack(LazyArray):
+    """Of each matrix. A thread keeps the last one that it turned, since it mostly goes on in that one."""
+
+    _latest = threading.local()
+
+    def __init__(self, source: LazyArray) -> None:
+        count, rows, columns = source.shape
+        super().__init__((count, columns, rows), source.dtype, source.quantized_as)
+        self.source = source
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        cuts = pieces(start, stop, self.shape[1])
+        return self.join([self._matrix(number)[first:end].copy() for number, first, end in cuts])
+
+    def _matrix(self, number: int) -> np.ndarray:
+        if getattr(self._latest, "key", None) != (self, number):
+            self._latest.matrix = self.source.read(number * self.columns, (number + 1) * self.columns).T
+            self._latest.key = self, number
+        return self._latest.matrix
+
+
+class Reshaped(LazyArray):
+    def __init__(self, source: LazyArray, shape: tuple[int, ...]) -> None:
+        super().__init__(shape, source.dtype, source.quantized_as)
+        self.source = source
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return flat_values(self.source, start * self.columns, stop * self.columns).reshape(-1, self.columns)
+
+
+def flat_values(array: LazyArray, begin: int, stop: int) -> np.ndarray:
+    """Values begin..stop in storage order."""
+    row, skipped = divmod(begin, array.columns)
+    return array.read(row, -(-stop // array.columns)).ravel()[skipped : skipped + stop - begin]
+
+
 class Window(LazyArray):
     """The source's rows from `first` on, under another shape with rows of the same length."""
 
@@ -116,18 +158,45 @@ class Window(LazyArray):
         return self.source.read(self.first + start, self.first + stop)
 
 
-class Stacked(LazyArray):
+class Concatenated(LazyArray):
+    """Matrices below each other, or with axis 1, side by side."""
+
+    def __init__(self, parts: Sequence[LazyArray], axis: int = 0) -> None:
+        self.parts, self.axis = parts, axis
+        self.firsts = np.cumsum([0, *(part.columns if axis else part.rows for part in parts)]).tolist()
+        super().__init__(
+            (parts[0].rows, self.firsts[-1]) if axis else (self.firsts[-1], parts[0].columns),
+            parts[0].dtype if len({part.dtype for part in parts}) == 1 else np.dtype(np.float32),
+            next((part.quantized_as for part in parts if part.quantized_as), None),
+        )
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        if self.axis:
+            slabs = [part.read(start, stop) for part in self.parts]
+            return np.concatenate(slabs, 1, self.empty(stop - start), casting="unsafe")
+        firsts, numbers = (
+            self.firsts,
+            range(bisect_right(self.firsts, start) - 1, bisect_left(self.firsts, stop)),
+        )
+        cuts = ((n, max(start, firsts[n]) - firsts[n], min(stop, firsts[n + 1]) - firsts[n]) for n in numbers)
+        return self.join([self.parts[number].read(first, end) for number, first, end in cuts if first < end])
+
+
+class Stacked(Concatenated):
     """Matrices of one shape along a new first axis."""
 
     def __init__(self, parts: Sequence[LazyArray]) -> None:
-        same_type = len({part.dtype for part in parts}) == 1
-        super().__init__(
-            (len(parts), *parts[0].shape),
-            parts[0].dtype if same_type else np.dtype(np.float32),
-            next((part.quantized_as for part in parts if part.quantized_as), None),
-        )
-        self.parts = parts
+        super().__init__(parts)
+        self.shape = (len(parts), *parts[0].shape)
+
+
+class InBlocks(LazyArray):
+    """Rows of bytes in a block format, under the shape of their values."""
+
+    def __init__(self, data: LazyArray, format: BlockFormat) -> None:
+        columns = data.columns // format.row_bytes(format.block_size) * format.block_size
+        super().__init__((*data.shape[:-1], columns), data.dtype)
+        self.data, self.format = data, format
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        cuts = pieces(start, stop, self.parts[0].rows)
-        return self.join([self.parts[matrix].read(first, end) for matrix, first, end in cuts])
+        return self.data.read(start, stop)

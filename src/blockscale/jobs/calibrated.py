@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from blockscale.backends.device import Device
 from blockscale.calibration.findings import Findings
+from blockscale.calibration.held_warnings import HoldingWarnings
 from blockscale.calibration.options import Options
 from blockscale.calibration.report.names import Names
 from blockscale.calibration.report.page import render_report
@@ -13,6 +14,7 @@ from blockscale.files.staging.destination import check_destination
 from blockscale.files.staging.receipt import Receipt
 from blockscale.files.staging.whole_output import write_whole
 from blockscale.planning.fingerprint import fingerprint
+from blockscale.planning.gguf.cautions import about_the_fork
 from blockscale.planning.gguf.routing import mix_as_overrides
 from blockscale.planning.job import Job, Planner
 from blockscale.planning.request import Request
@@ -72,6 +74,9 @@ class CalibratedRun:
         return job, findings
 
     def _fitted(self, receipt: Receipt) -> tuple[Job, Findings]:
+        for warning in about_the_fork(self._planner.model):
+            if warning in self._calibrator.draft.plan.warnings:  # the final plan may be hours away
+                HoldingWarnings(self._observer).warned(warning)
         job, statistics = self._calibrator.prepare()
         self._check_names(job, receipt)  # a size target's shards are known only now
         self._observer.planned(job.plan)

@@ -41,6 +41,7 @@ class GgufOrder:
             token_embedding_type=optional_format(request.token_embedding_type),
             output_tensor_type=optional_format(request.output_tensor_type),
             allow_requantize=request.allow_requantize,
+            keeps_trained_types=not request.allow_requantize,
         )
         if request.mtp not in MTP_MODES:
             raise BlockscaleError(f"unknown --mtp {request.mtp!r}; choose one of {', '.join(MTP_MODES)}")

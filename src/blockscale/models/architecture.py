@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+from collections.abc import Iterable
 from functools import cache
 
 from blockscale.errors import BlockscaleError, Refusal
@@ -23,7 +24,14 @@ class UnknownArchitectureError(Refusal):
 @cache
 def known_architectures() -> tuple[type[Architecture], ...]:
     modules = pkgutil.iter_modules(architectures.__path__, f"{architectures.__name__}.")
-    return tuple(importlib.import_module(module.name).ARCHITECTURE for module in modules)
+    members = (member for module in modules for member in vars(importlib.import_module(module.name)).values())
+    return tuple(
+        dict.fromkeys(own for own in members if isinstance(own, type) and "model_types" in vars(own))
+    )
+
+
+def names_of(known: Iterable[type[Architecture]]) -> str:
+    return ", ".join(sorted({architecture.name for architecture in known}))
 
 
 def architecture_for(config: Config) -> type[Architecture]:
@@ -35,7 +43,7 @@ def architecture_for(config: Config) -> type[Architecture]:
     for architecture in known_architectures():
         if wanted in map(_plain, architecture.model_types):
             return architecture
-    known = ", ".join(architecture.name for architecture in known_architectures())
+    known = names_of(known_architectures())
     raise BlockscaleError(
         f"{config.path}: cannot convert the architecture {label!r} (known: {known}); convert it with "
         "llama.cpp's convert_hf_to_gguf.py --outtype bf16, then quantize that GGUF"
@@ -55,7 +63,7 @@ def network_for(model: Model) -> Network:
             network = architecture.network(settings, Parameters(model))
             refuse_other_functions(network)
             return network
-    known = ", ".join(architecture.name for architecture in known_architectures())
+    known = names_of(known_architectures())
     raise UnknownArchitectureError(
         f"{settings.source}: cannot run the architecture {settings.architecture!r} (known: {known})",
         "run it with llama.cpp, after `blockscale export` if it has ROCm types",

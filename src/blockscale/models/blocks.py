@@ -7,7 +7,7 @@ from blockscale.errors import BlockscaleError
 from blockscale.files.model import LazyTensor, Model, ValueType
 
 BLOCK_PREFIX = re.compile(r"blk\.([0-9]{1,9})\.")
-_MOST_LAYERS = 2**16
+MOST_LAYERS = 2**16
 
 
 def block_of(name: str) -> int | None:
@@ -55,7 +55,7 @@ def layer_count(model: Model) -> int:
     """MTP blocks included. A vision tower's file has no such key, and its names decide."""
     blocks = (block_of(tensor.name) for tensor in model.tensors)
     count = hyperparameter(model, "block_count") or 1 + max(block or 0 for block in blocks)
-    if count > _MOST_LAYERS:
+    if count > MOST_LAYERS:
         raise BlockscaleError(
             f"{model.files[0]} claims {count:,} layers, so it is damaged; download it again"
         )

@@ -1,6 +1,5 @@
 """A Hugging Face checkpoint as a GGUF model. No weight is read until its rows are asked for."""
 
-import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.hub import model_name
-from blockscale.files.lazy_array import LazyArray, Window
+from blockscale.files.lazy_array import InBlocks, LazyArray, Window
 from blockscale.files.model import LazyTensor, Metadata, Model, Value, ValueType
 from blockscale.files.safetensors.checkpoint import (
     list_folder,
@@ -23,15 +22,17 @@ from blockscale.formats import F32, FLOAT_FORMATS
 from blockscale.models.architecture import architecture_for
 from blockscale.models.convert.base import Architecture, Hyperparameters
 from blockscale.models.convert.config import Config
-from blockscale.models.convert.leftovers import account_for_leftovers
-from blockscale.models.convert.mapping import CheckpointWeights, unwrapped
+from blockscale.models.convert.leftovers import account_for_leftovers, mtp_blocks
+from blockscale.models.convert.mapping import CheckpointWeights
 from blockscale.models.convert.publisher import publisher_metadata
 from blockscale.models.convert.purpose import pooling_type, refuse_other_heads, reranker_warnings
-from blockscale.models.convert.unread_keys import refuse_unobeyed_keys, unread_key_warnings
+from blockscale.models.convert.unread_keys import MTP_KEYS, refuse_unobeyed_keys, unread_key_warnings
 from blockscale.tokenizer.convert import convert_tokenizer
 
 # Matrices that llama.cpp wants in F32, as it does every vector.
-KEPT_IN_F32 = re.compile(r"(ffn_gate_inp|ffn_gate_inp_shexp|position_embd|ssm_conv1d)\.weight$")
+KEPT_IN_F32 = re.compile(
+    r"(_norm|ffn_gate_inp(_shexp)?|position_embd|ssm_conv1d(_.)?|shortconv\.conv)\.weight$|^blk\..*(?<!\.weight)$"
+)
 _NOT_FROM_MLX = (
     "it was saved by MLX, which rearranges this model's weights; start from the original checkpoint"
 )
@@ -53,6 +54,15 @@ class ConvertedTensor(LazyTensor):
         return self.array.read(start, stop).astype(self.dtype, copy=False)
 
 
+class _KeptBlocks(LazyTensor):
+    def __init__(self, name: str, array: Any) -> None:
+        super().__init__(name, array.shape, array.format)
+        self.array = array
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self.array.read(start, stop)
+
+
 def check_checkpoint(folder: Path) -> Architecture:
     """Refuse what the config and the index rule out, for any output."""
     config = Config.read(folder)
@@ -60,8 +70,9 @@ def check_checkpoint(folder: Path) -> Architecture:
         raise BlockscaleError(f"{folder} is quantized by MLX; start from the original BF16 checkpoint")
     refuse_foreign_method(str(folder), config.section("quantization_config").values)
     refuse_foreign_tensors(str(folder), read_index(folder, list_folder(folder)))
-    refuse_unobeyed_keys(config)
-    return architecture_for(config)(config)
+    kind = architecture_for(config)
+    refuse_unobeyed_keys(config, kind)
+    return kind(config)
 
 
 def check_small_files(folder: Path, tokenizer_pre: str | None = None) -> None:
@@ -87,7 +98,7 @@ class CheckpointSource:
 
     def weights_for(self, architecture: Architecture) -> CheckpointWeights:
         """Tied weights may be stored under either name."""
-        weights = CheckpointWeights(str(self.folder), self.arrays, self._remedy)
+        weights = CheckpointWeights(str(self.folder), self.arrays, self._remedy, architecture.spellings)
         outer = {rule.name: rule.source for rule in architecture.outer_rules()}
         embedding, head = outer["token_embd.weight"], outer["output.weight"]
         if architecture.is_tied:
@@ -112,6 +123,8 @@ class CheckpointSource:
         architecture.is_tied |= pooling is not None  # an embedding model needs no head
         hyperparameters, weights = _hyperparameters(architecture, pooling), self.weights_for(architecture)
         arrays = _apply_rules(architecture, weights, first_block=architecture.layers if mtp == "only" else 0)
+        stored = architecture.stored_hyperparameters(weights)
+        hyperparameters |= {f"{architecture.name}.{key}": value for key, value in stored.items()}
         leftover_notes, leftover_warnings = account_for_leftovers(
             weights, config, has_mtp=mtp_layers > 0, has_blocks=mtp != "only"
         )
@@ -130,7 +143,10 @@ class CheckpointSource:
             name, described["general.tags"].value if "general.tags" in described else ()
         )
 
-        tensors: list[LazyTensor] = [ConvertedTensor(*entry) for entry in arrays.items()]
+        tensors: list[LazyTensor] = [
+            (_KeptBlocks if isinstance(array, InBlocks) else ConvertedTensor)(own, array)
+            for own, array in arrays.items()
+        ]
         general = {
             "general.architecture": architecture.name,
             "general.type": "model",
@@ -171,8 +187,8 @@ def _count_mtp_layers(config: Config, names: Iterable[str], mode: str) -> tuple[
     """The tensors decide, since fine-tuning tools drop the head and leave its entry in the config."""
     if mode == "drop":
         return 0, []
-    count = len({name.split(".")[2] for name in map(unwrapped, names) if name.startswith("mtp.layers.")})
-    declared = config.get("mtp_num_hidden_layers", 0)
+    count = len(mtp_blocks(names))
+    declared = next((config.get(key) for key in MTP_KEYS if key in config), 0)
     if declared == count:
         return count, []
     outcome = (
@@ -209,18 +225,19 @@ def _cut_embeddings(source: str, arrays: dict[str, LazyArray], tokens: int) -> l
 
 
 def _typed(entries: Mapping[str, Any]) -> Metadata:
-    return {
-        key: Value(ValueType.ARRAY, value, ValueType.INT32)
-        if isinstance(value, list)
-        else Value(VALUE_TYPES[type(value)], value)
-        for key, value in entries.items()
-    }
+    def typed(value: Any) -> Value:
+        if isinstance(value, list):
+            kind = type(value[0])
+            return Value(ValueType.ARRAY, value, ValueType.INT32 if kind is int else VALUE_TYPES[kind])
+        return value if isinstance(value, Value) else Value(VALUE_TYPES[type(value)], value)
+
+    return {key: typed(value) for key, value in entries.items()}
 
 
 def _size_label(tensors: list[LazyTensor]) -> str:
     """135M; or 8x7.2B, which counts the shared weights and one expert's."""
-    experts = max((tensor.shape[0] for tensor in tensors if len(tensor.shape) == 3), default=0)
-    count = sum(math.prod(tensor.shape[-2:]) for tensor in tensors)
+    experts = max((tensor.shape[0] for tensor in tensors if "_exps." in tensor.name), default=0)
+    count = sum(tensor.weights // (experts if "_exps." in tensor.name else 1) for tensor in tensors)
     unit, suffix = next(((u, s) for u, s in ((1e12, "T"), (1e9, "B"), (1e6, "M")) if count > u), (1e3, "K"))
     decimals = int(round(count / unit) < 10)
     return f"{f'{experts}x' if experts else ''}{count / unit:.{decimals}f}{suffix}"

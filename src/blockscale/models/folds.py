@@ -16,7 +16,7 @@ from blockscale.models.tracer import Node, Trace
 
 
 class Fold(NamedTuple):
-    source: Node  # a norm or a product
+    source: Node  # a norm, a weighing or a product
     rows: np.ndarray  # those of its weight and bias that take a scale
     feeds: dict[Node, np.ndarray]  # for each value that matrices read: which of `rows` each entry comes from
 
@@ -41,9 +41,8 @@ def folds_of(trace: Trace, shared: Collection[str]) -> list[Fold]:
             source, rows = origins[operands.pop(place)]
             origins[node] = source, rows[entries]
         pin(operands)
-        if (node.is_product or node.op == "norm") and may_change:
-            size = node.shape[0] if node.is_product else node.parameters[0].shape[0]
-            origins[node] = node, np.arange(node.shape[0]) % size
+        if may_change and (own_rows := _rows_behind(node)) is not None:
+            origins[node] = node, own_rows
     pin(trace.outputs)
 
     folds = []
@@ -54,6 +53,16 @@ def folds_of(trace: Trace, shared: Collection[str]) -> list[Fold]:
                 Fold(source, rows, {value: rows.searchsorted(own) for value, own in read[source].items()})
             )
     return folds
+
+
+def _rows_behind(node: Node) -> np.ndarray | None:
+    """The row of the node's own parameters to which each of its entries is proportional."""
+    entries = np.arange(node.shape[0])
+    if node.op == "norm":
+        return entries % node.parameters[0].shape[0]
+    if node.op == "weigh":
+        return entries // (node.shape[0] // node.parameters[0].shape[0])
+    return entries if node.is_product else None
 
 
 def _carried(node: Node) -> tuple[int, np.ndarray | None]:

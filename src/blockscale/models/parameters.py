@@ -32,6 +32,11 @@ class Parameters:
         self.found.add(name)
         return Parameter(name, shape)
 
+    def vector(self, name: str, size: int, runs: int) -> Parameter:
+        """One that may also be stored as a row for each of its runs."""
+        is_flat = len(self._tensor(name).shape) == 1
+        return self.find(name, *((size,) if is_flat else (runs, size // runs)))._replace(shape=(size,))
+
     def optional(self, name: str, *shape: int) -> Parameter | None:
         return self.find(name, *shape) if name in self else None
 

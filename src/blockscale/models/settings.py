@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import islice
+from typing import cast
 
 import numpy as np
 
 from blockscale.errors import BlockscaleError
 from blockscale.files.model import Model
+from blockscale.models.blocks import MOST_LAYERS
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -45,6 +47,33 @@ class Settings:
         if not isinstance(value, int) or not least <= value < 2**31:
             raise self.invalid(key, f"a whole number, at least {least}")
         return value
+
+    def counts(self, key: str, length: int, default: int | None = None, least: int = 1) -> list[int]:
+        """The first of a list, or one for all."""
+        if (values := self._list(key)) is None:
+            return [self.count(key, default, least)] * length
+        if len(values) < length or not all(isinstance(n, int) and least <= n < 2**63 for n in values):
+            raise self.invalid(key, f"{length} whole numbers, each at least {least}")
+        return values[:length]
+
+    def reals(self, key: str, length: int, default: float) -> list[float]:
+        if (values := self._list(key)) is None:
+            return [self.real(key, default)] * length
+        if len(values) < length or not all(isinstance(x, float) and 0 <= x <= _FLOAT32_MAX for x in values):
+            raise self.invalid(key, f"{length} numbers that are not negative")
+        return np.array(values[:length], np.float32).tolist()
+
+    def flag(self, key: str, default: bool) -> bool:
+        if (value := self.get(key, default)) not in (True, False):
+            raise self.invalid(key, "true or false")
+        return bool(value)
+
+    def is_list(self, key: str) -> bool:
+        value = self.peek(key)
+        return isinstance(value, Sequence) and not isinstance(value, str)
+
+    def _list(self, key: str) -> list | None:
+        return list(islice(cast(Sequence, self.get(key)), MOST_LAYERS)) if self.is_list(key) else None
 
     def real(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)

@@ -18,7 +18,8 @@ class Structure:
         # The head in two parts, since logits are large, and seldom wanted for every token.
         *_, hidden = self.head.readers
         self.to_hidden, self.to_logits = self.head.giving(hidden), self.head.starting_from(hidden)
-        self.tables = [node.parameters[0] for node in self.embedding.nodes if node.op == "embed"]
+        nodes = (node for trace in (self.embedding, *self.body) for node in trace.nodes)
+        self.tables = list(dict.fromkeys(node.parameters[0] for node in nodes if node.is_look_up))
 
     @cached_property
     def mtp_heads(self) -> list[list[Trace]]:
@@ -34,8 +35,8 @@ class Structure:
 
     @cached_property
     def width(self) -> int:
-        """Of all streams together."""
-        return sum(stream.shape[0] for stream in self.head.inputs)
+        """Of all streams together, where they are widest."""
+        return max(sum(stream.shape[0] for stream in trace.outputs) for trace in (self.embedding, *self.body))
 
     @cached_property
     def multiply_adds(self) -> int:

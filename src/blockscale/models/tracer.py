@@ -6,12 +6,15 @@ from typing import Any
 
 from blockscale.models.ops import (
     Activation,
+    BlockKeys,
     Cache,
     History,
     KeyValues,
     Memory,
+    NGrams,
     Parameter,
     Rotation,
+    Router,
     Sublayer,
 )
 
@@ -37,6 +40,10 @@ class Node:
     @property
     def is_product(self) -> bool:
         return self.op in ("linear", "experts")
+
+    @property
+    def is_look_up(self) -> bool:
+        return self.op in ("embed", "embed_ngrams")
 
     @property
     def unspread(self) -> "Node":
@@ -74,7 +81,11 @@ class Trace:
 
     def starting_from(self, value: Node) -> "Trace":
         """All that comes after this value, which must be all that it reads."""
-        return replace(self, inputs=(value,), nodes=self.nodes[self.nodes.index(value) + 1 :])
+        return replace(
+            self,
+            inputs=(value,),
+            nodes=self.nodes[self.nodes.index(value) + 1 :] if value.op != "input" else self.nodes,
+        )
 
 
 def trace_of(sublayer: Sublayer, streams: tuple[Node, ...]) -> Trace:
@@ -93,12 +104,27 @@ class Tracer:
     def embed(self, table: Parameter, by_position: bool = False) -> Node:
         return self._note("embed", (table, by_position), table.shape[-1])
 
+    def embed_ngrams(self, table: Parameter, ngrams: NGrams, cache: History) -> Node:
+        assert (cache.channels, cache.taps) == (1, len(ngrams.multipliers))
+        return self._note("embed_ngrams", (table, ngrams, cache), len(ngrams.sizes) * table.shape[-1])
+
     def linear(self, x: Node, weight: Parameter, bias: Parameter | None) -> Node:
         assert x.routing is None
         return self._note("linear", (x, weight, bias), weight.shape[-2])
 
     def norm(self, x: Node, epsilon: float, weight: Parameter, bias: Parameter | None, centred: bool) -> Node:
         return self._like("norm", x, epsilon, weight, bias, centred)
+
+    def normalize(self, x: Node, epsilon: float, size: int) -> Node:
+        return self._like("normalize", x, epsilon, size)
+
+    def weigh(self, x: Node, weight: Parameter) -> Node:
+        assert x.shape[0] % weight.shape[0] == 0
+        return self._like("weigh", x, weight)
+
+    def shift(self, x: Node, bias: Parameter) -> Node:
+        assert x.shape == bias.shape
+        return self._like("shift", x, bias)
 
     def add(self, x: Node, y: Node) -> Node:
         assert x.shape == y.shape
@@ -107,12 +133,18 @@ class Tracer:
     def scale(self, x: Node, factor: float) -> Node:
         return self._like("scale", x, factor)
 
+    def clamp(self, x: Node, low: float, high: float, offset: float = 0.0) -> Node:
+        return self._like("clamp", x, low, high, offset)
+
     def activate(self, x: Node, function: Activation) -> Node:
         return self._like("activate", x, function)
 
     def gate(self, x: Node, gates: Node, function: Activation) -> Node:
-        assert gates.shape in (x.shape, (1,))
+        assert x.shape[0] % gates.shape[0] == 0
         return self._like("gate", x, gates, function)
+
+    def total(self, x: Node, size: int) -> Node:
+        return self._note("total", (x, size), x.shape[0] // size, x.routing)
 
     def cap(self, x: Node, limit: float) -> Node:
         return self._like("cap", x, limit)
@@ -124,35 +156,55 @@ class Tracer:
     def join(self, x: Node, y: Node, heads: int = 1) -> Node:
         return self._note("join", (x, y, heads), x.shape[0] + y.shape[0], x.routing)
 
+    def repeat(self, x: Node, times: int) -> Node:
+        return self._note("repeat", (x, times), times * x.shape[0], x.routing)
+
     def attend(
-        self,
-        q: Node,
-        k: Node,
-        v: Node,
-        cache: KeyValues,
-        rotation: Rotation,
-        scale: float,
-        window: int | None,
-    ) -> Node:
+        self, q: Node, k: Node, v: Node, cache: KeyValues, rotation: Rotation, scale: float,
+        window: int | None, sinks: Parameter | None = None, selection: Node | None = None,
+    ) -> Node:  # fmt: skip
         assert (k.shape, v.shape) == ((cache.heads * cache.key_size,), (cache.heads * cache.value_size,))
         width = q.shape[0] // cache.key_size * cache.value_size
-        return self._note("attend", (q, k, v, cache, rotation, scale, window), width)
+        return self._note("attend", (q, k, v, cache, rotation, scale, window, sinks, selection), width)
 
-    def convolve(self, x: Node, weight: Parameter, cache: History) -> Node:
-        return self._like("convolve", x, weight, cache)
+    def select(self, q: Node, k: Node, cache: BlockKeys, rotation: Rotation, count: int) -> Node:
+        assert k.shape == (cache.size,)
+        return self._note("select", (q, k, cache, rotation, count), 1)
 
-    def scan(self, qk: Node, v: Node, alphas: Node, betas: Node, rates: Parameter, cache: Memory) -> Node:
-        return self._note("scan", (qk, v, alphas, betas, rates, cache), v.shape[0])
+    def convolve(
+        self, x: Node, weight: Parameter | None, cache: History, function: Activation = "silu",
+        bias: Parameter | None = None,
+    ) -> Node:  # fmt: skip
+        return self._like("convolve", x, weight, cache, function, bias)
 
-    def route(self, logits: Node, used: int) -> Node:
-        return self._note("route", (logits, used), used)
+    def scan(self, qk: Node, v: Node, decays: Node, betas: Node, cache: Memory) -> Node:
+        assert decays.shape[0] in (cache.heads, cache.heads * cache.key_size)
+        return self._note("scan", (qk, v, decays, betas, cache), v.shape[0])
+
+    def accumulate(self, q: Node, k: Node, v: Node, decays: Node, cache: Memory) -> Node:
+        assert decays.shape == (cache.heads,)
+        return self._note("accumulate", (q, k, v, decays, cache), v.shape[0])
+
+    def route(self, logits: Node, router: Router, bias: Parameter | None = None) -> Node:
+        return self._note("route", (logits, router, bias), router.used)
 
     def spread(self, x: Node, routing: Node) -> Node:
         return self._note("spread", (x, routing), x.shape[0], routing)
 
-    def experts(self, x: Node, routing: Node, weight: Parameter) -> Node:
+    def experts(self, x: Node, routing: Node, weight: Parameter, bias: Parameter | None = None) -> Node:
         assert x.routing is routing
-        return self._note("experts", (x, routing, weight), weight.shape[-2], routing)
+        return self._note("experts", (x, routing, weight, bias), weight.shape[-2], routing)
+
+    def route_to_heads(self, heads: int) -> Node:
+        return self._note("route_to_heads", (heads,), heads)
+
+    def split(self, x: Node, routing: Node) -> Node:
+        assert routing.op == "route_to_heads"
+        return self._note("split", (x, routing), x.shape[0] // routing.shape[0], routing)
+
+    def gather(self, x: Node, routing: Node) -> Node:
+        assert routing.op == "route_to_heads"
+        return self._note("gather", (x, routing), x.shape[0] * routing.shape[0])
 
     def mix(self, x: Node, routing: Node) -> Node:
         return self._note("mix", (x, routing), x.shape[0])

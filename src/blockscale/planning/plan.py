@@ -27,6 +27,7 @@ class Decider(StrEnum):
     OUTPUT_TYPE = "--output-tensor-type"
     LEAVE_OUTPUT = "--leave-output-tensor"
     SIZE_TARGET = "size target"
+    TRAINED_TYPE = "trained in this type"
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ class Recipe:
     output_tensor_type: Format | None = None
     leave_output_tensor: bool = False
     allow_requantize: bool = False
+    keeps_trained_types: bool = False
     # Keep to llama-quantize's encoders, and allow the requantizing that it allows unasked.
     as_llama_quantize: bool = False
     mix: Mapping[str, Format] = field(default_factory=dict)  # what a size target chose in the preset's place

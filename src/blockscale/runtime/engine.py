@@ -31,7 +31,10 @@ def load_engine(
 
 
 class Engine(Runner):
-    """Loads and checks every weight. Sessions may run on different threads."""
+    """Loads and checks every weight, but for a table's rows, which are read when they are looked up.
+
+    Sessions may run on different threads.
+    """
 
     def __init__(self, model: Model, device: Device, observer: Observer | None = None) -> None:
         super().__init__(model, device)
@@ -39,10 +42,7 @@ class Engine(Runner):
         self.weights.may_be_rough = True
         self._of_thread = threading.local()
         self.traces = [structure.embedding, *structure.body, structure.to_hidden]
-        matrices = [
-            *(own for trace in (*structure.body, structure.head) for own in trace.matrices),
-            *structure.tables,  # last, since they have least need of a device's memory
-        ]
+        matrices = [own for trace in (*structure.body, structure.head) for own in trace.matrices]
         left = sum(tensor.nbytes for tensor in model.tensors)
         observer.started("loading", 0, left)
         for matrix in dict.fromkeys(matrices):

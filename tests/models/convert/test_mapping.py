@@ -27,7 +27,8 @@ def test_undoing_the_rules_gives_the_checkpoint_back(name, tmp_path):
     restored = {}
     for rule in architecture_for(config)(config).rules():
         if rule.name in converted:
-            restored |= rule.to_checkpoint(InMemory(converted[rule.name]))
+            for source, part in rule.to_checkpoint(InMemory(converted[rule.name])).items():
+                restored[source] = restored.get(source, 0) + part.read_all()
 
     # transformers saves a text-only Qwen3.5 under the multimodal prefix, and loads either.
     stored = {

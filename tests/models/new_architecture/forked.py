@@ -12,7 +12,7 @@ from blockscale.models.ops import KeyValues, Sublayer
 class ForkedNetwork(Network):
     def __init__(self, settings, parameters):
         super().__init__(settings, parameters)
-        self.cache = KeyValues(self.kv_heads, self.head_size, self.head_size)
+        self.cache = KeyValues(self.kv_heads[0], self.head_size, self.head_size)
 
     def sublayers(self, layer):
         return [
@@ -23,10 +23,8 @@ class ForkedNetwork(Network):
 
     def attention(self, ops, at, x, *kv):
         normed = self.norm(ops, x, f"{at.block}.attn_norm")
-        kv = kv or [
-            self.project_heads(ops, normed, f"{at.block}.attn_{part}", self.kv_heads) for part in "kv"
-        ]
-        q = self.project_heads(ops, normed, f"{at.block}.attn_q", self.heads)
+        kv = kv or [self.linear(ops, normed, f"{at.block}.attn_{part}") for part in "kv"]
+        q = self.linear(ops, normed, f"{at.block}.attn_q")
         mixed = ops.attend(q, *kv, self.cache, *self.attention_options(at))
         gated = ops.gate(mixed, self.linear(ops, normed, f"{at.block}.side"), "sigmoid")
         return ops.add(x, self.linear(ops, gated, f"{at.block}.attn_output")), *kv
@@ -53,6 +51,3 @@ class Forked(Qwen2):
         yield block.weight("side", "side", (self.width, self.width))
         yield block.weight("echo", "echo", (self.width, self.width))
         yield block.weight("echo_norm", "echo_norm", (self.width,))
-
-
-ARCHITECTURE = Forked

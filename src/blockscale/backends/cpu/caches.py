@@ -8,7 +8,7 @@ import numpy as np
 
 from blockscale.errors import BlockscaleError
 from blockscale.kernels.layers import KEY_BLOCK, padded_size
-from blockscale.models.ops import Cache, History, KeyValues, Memory
+from blockscale.models.ops import BlockKeys, Cache, History, KeyValues, Memory
 from blockscale.models.tracer import Trace
 
 
@@ -28,8 +28,10 @@ class Caches:
             case KeyValues(heads, key_size, value_size):
                 sizes = key_size, padded_size(value_size)
                 return [self._zeros(np.float16, heads, self.capacity, size) for size in sizes]
-            case History(channels, taps):
-                return [self._zeros(np.float32, taps - 1, channels)]
+            case History(channels):
+                return [self._zeros(np.float32, cache.length, channels)]
+            case BlockKeys(size, block):
+                return [self._zeros(np.float32, self.capacity // block, size)]
             case Memory(heads, key_size, value_size):
                 return [self._zeros(np.float32, heads, padded_size(value_size), key_size)]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from blockscale.backends.cpu.caches import Caches
 from blockscale.backends.cpu.weights import PackedWeights
-from blockscale.kernels.reduce.launch import reduction_launches
+from blockscale.kernels.reduce.launch import SHAPES, reduction_launches
 from blockscale.simd.buffers import address_of, aligned_bytes
 from blockscale.simd.cache import load_kernel
 from blockscale.simd.pool import Launch, Program
@@ -65,28 +65,46 @@ class Graph:
         kernel = load_kernel(f"kernels.layers.{builder}", *constants)
         self.then(Launch(kernel, items, values, max(grain, 1)), keeping=arguments)
 
-    def normalize(
-        self, kind: str, heads: np.ndarray, epsilon: float, *weight_and_bias: np.ndarray
-    ) -> np.ndarray:
-        out = self.buffer(*heads.shape)
-        launches, memory = reduction_launches(out, kind, heads, (2,), epsilon, *weight_and_bias)
-        self.then(*launches, keeping=(memory, weight_and_bias))
-        return out
+    def reduce(self, kind: str, heads: np.ndarray, *options: Any) -> np.ndarray:
+        """Of each head, as [tokens, width]. The options of a norm are its epsilon, weight and bias."""
+        out = self.buffer(*heads.shape[:2], heads.shape[2] if SHAPES[kind][1] else 1)
+        launches, memory = reduction_launches(out, kind, heads, (2,), *options)
+        self.then(*launches, keeping=(memory, options))
+        return out.reshape(len(out), -1)
 
-    def combine(self, formula: str, x: np.ndarray, other: np.ndarray) -> np.ndarray:
-        """Update contiguous `x` in place. `other` is as large, or has one number for each token."""
-        if other.ndim == 3 and other.strides[0] != other.shape[1] * other.strides[1]:
+    def combine(
+        self, formula: str, x: np.ndarray, other: np.ndarray | float, function: str = "identity"
+    ) -> np.ndarray:
+        """Contiguous `x` becomes `formula(x, function(other))`.
+
+        `other` has a number for each entry or for each run of them, and is a vector if all tokens share it.
+        """
+        if not isinstance(other, np.ndarray):
+            other = np.full(1, other, np.float32)
+        if other.ndim == 1:
+            row = other.repeat(x[0].size // len(other)) if 1 < len(other) < x[0].size else other
+            other = np.broadcast_to(row, (len(x), len(row)))
+        if other[0].size not in (1, x[0].size):
+            other = self.contiguous(other).reshape(-1, 1)
+        elif other.ndim == 3 and other.strides[0] != other.shape[1] * other.strides[1]:
             other = self.copy(other)  # the kernel needs evenly spaced rows
-        width = other.shape[-1] if other.ndim == 3 else x.shape[-1]
-        arguments = x, width, other, other.strides[-2] // other.itemsize, other.shape[-1]
-        grain = VALUES_PER_GRAIN // width
-        self.launch("elementwise:combination", (formula,), x.size // width, *arguments, grain=grain)
+        rows = math.prod(other.shape[:-1])
+        arguments = x, x.size // rows, other, other.strides[-2] // other.itemsize, other.shape[-1]
+        grain = VALUES_PER_GRAIN * rows // x.size
+        self.launch("elementwise:combination", (formula, function), rows, *arguments, grain=grain)
         return x
 
     def copy(self, x: np.ndarray) -> np.ndarray:
         out = self.buffer(len(x), x[0].size)
-        self.then(lambda: np.copyto(out.reshape(x.shape), x))
+        self.copy_into(out, x)
         return out
+
+    def copy_into(self, target: np.ndarray, x: np.ndarray) -> None:
+        """A target that is not contiguous must have the heads of `x`."""
+        x = x if x.ndim == 3 else x[:, None]
+        views = [(own, own.strides[0] // 4, own.strides[1] // 4) for own in (x, target.reshape(x.shape))]
+        grain = VALUES_PER_GRAIN // x[0].size
+        self.launch("elementwise:copier", (), len(x), *views[0], *views[1], *x.shape[1:], grain=grain)
 
     def contiguous(self, x: np.ndarray) -> np.ndarray:
         return x.reshape(len(x), -1) if x.flags.c_contiguous else self.copy(x)

@@ -1,4 +1,4 @@
-"""The operations that look back along a sequence: attention, convolution and the gated delta rule."""
+"""The operations that look back along a sequence: attention, convolution and scans."""
 
 import math
 
@@ -6,29 +6,38 @@ import numpy as np
 
 from blockscale.backends.cpu.graph import VALUES_PER_GRAIN, Graph
 from blockscale.kernels.layers import KEY_BLOCK, padded_size
-from blockscale.models.ops import L2_NORM_EPSILON, History, KeyValues, Memory, Parameter, Rotation
+from blockscale.models.ops import (
+    L2_NORM_EPSILON,
+    Activation,
+    BlockKeys,
+    History,
+    KeyValues,
+    Memory,
+    Parameter,
+    Rotation,
+)
 
 _NO_WINDOW = 2**40
 
 
-def _turns(g: Graph, rotation: Rotation) -> np.ndarray:
-    """[token][cosines, signed sines], for each rotated entry. Filled before each run."""
-    if rotation not in g.shared:
+def _turns(g: Graph, rotation: Rotation, back: int = 0) -> np.ndarray:
+    """[token][cosines, signed sines] for each rotated entry, `back` positions before. Filled for each run."""
+    if (rotation, back) not in g.shared:
         signed = np.stack([-rotation.frequencies, rotation.frequencies], int(rotation.neighbours)).ravel()
-        g.shared[rotation] = turns = np.empty((g.tokens, 2, len(signed)), np.float32)
+        g.shared[rotation, back] = turns = np.empty((g.tokens, 2, len(signed)), np.float32)
         positions = g.places[:, 1:]
 
         def fill() -> None:
-            angles = positions * signed
+            angles = (positions - back) * signed
             turns[:, 0], turns[:, 1] = np.cos(angles) * rotation.gain, np.sin(angles) * rotation.gain
 
         g.preparations.append(fill)
-    return g.shared[rotation]
+    return g.shared[rotation, back]
 
 
 def attend(
     g: Graph, q: np.ndarray, k: np.ndarray, v: np.ndarray, cache: KeyValues, rotation: Rotation, scale: float,
-    window: int | None,
+    window: int | None, sinks: Parameter | None = None, selection: np.ndarray | None = None,
 ) -> np.ndarray:  # fmt: skip
     sizes = cache.key_size, cache.value_size
     q = g.by_head(q, cache.key_size)
@@ -45,29 +54,64 @@ def attend(
     run_rows = g.run * q.shape[1] // cache.heads
     tile = run_rows if run_rows <= 4 else 4 if run_rows in (7, 8) else 6
     items = g.tokens // g.run * cache.heads * -(-run_rows // tile)
-    reach = g.run, scale, window or _NO_WINDOW
-    g.launch("attention:attention", (*sizes, tile), items, queries, g.places, *heads, *reach, *stored, out)
+    reach = g.run, scale, window or _NO_WINDOW, g.weights.array(sinks) if sinks else 0
+    arguments = queries, g.places, *heads, *reach, 0 if selection is None else selection, *stored, out
+    g.launch("attention:attention", (*sizes, tile, selection is not None), items, *arguments)
     return out
 
 
-def convolve(g: Graph, x: np.ndarray, weight: Parameter, cache: History) -> np.ndarray:
-    by_tap = np.ascontiguousarray(g.weights.array(weight).T)
+def select(
+    g: Graph, q: np.ndarray, k: np.ndarray, cache: BlockKeys, rotation: Rotation, count: int
+) -> np.ndarray:
+    """[tokens, positions] of bytes."""
+    q, k, capacity = g.contiguous(q), g.contiguous(k), g.caches.capacity
+    form, blocks = (2 * len(rotation.frequencies), rotation.neighbours), capacity // cache.block
+    stored = g.places, cache.block, blocks, *g.caches.arrays[cache]
+    turns = _turns(g, rotation, cache.block - 1)
+    g.launch("selection:key_placement", (cache.size, *form), g.tokens, k, turns, *stored, grain=64)
+    scratch, out = g.buffer(g.tokens, blocks + 1), g.buffer(g.tokens, capacity, dtype=np.uint8)
+    arguments = q, _turns(g, rotation), *stored, count, scratch, capacity, out
+    g.launch("selection:selector", (cache.size, q.shape[1] // cache.size, *form), g.tokens, *arguments)
+    return out
+
+
+def convolve(
+    g: Graph, x: np.ndarray, weight: Parameter | None, cache: History, function: Activation = "silu",
+    bias: Parameter | None = None,
+) -> np.ndarray:  # fmt: skip
+    by_tap = np.empty((cache.taps + 1, cache.channels), np.float32)
+    by_tap[:-1] = g.weights.array(weight).T if weight else 1 / cache.taps
+    by_tap[-1] = g.weights.array(bias) if bias else 0
     arguments = x, g.tokens, cache.channels, by_tap, g.places, *g.caches.arrays[cache]
-    grain = padded_size(max(256, VALUES_PER_GRAIN // (4 * g.tokens)))
-    g.launch("delta:convolution", (cache.taps,), cache.channels, *arguments, grain=grain)
+    form, grain = (cache.taps, cache.dilation, function), max(256, VALUES_PER_GRAIN // (4 * g.tokens))
+    g.launch("convolution:convolution", form, cache.channels, *arguments, grain=padded_size(grain))
     return x
 
 
 def scan(
-    g: Graph, qk: np.ndarray, v: np.ndarray, alphas: np.ndarray, betas: np.ndarray, rates: Parameter,
-    cache: Memory,
-) -> np.ndarray:  # fmt: skip
+    g: Graph, qk: np.ndarray, v: np.ndarray, decays: np.ndarray, betas: np.ndarray, cache: Memory
+) -> np.ndarray:
     qk, v = g.by_head(qk, cache.key_size), g.by_head(v, cache.value_size, adjacent=True)
     to_unit_length = np.full(cache.key_size, 1 / math.sqrt(cache.key_size), np.float32)
-    unit = g.normalize("rms_norm", qk, L2_NORM_EPSILON / cache.key_size, to_unit_length)
-    out = g.buffer(g.tokens, v[0].size)
+    unit = g.reduce("rms_norm", qk, L2_NORM_EPSILON / cache.key_size, to_unit_length)
+    out, form = (
+        g.buffer(g.tokens, v[0].size),
+        (cache.key_size, cache.value_size, decays[0].size // cache.heads),
+    )
 
-    inputs = unit, v, v.strides[0] // 4, g.contiguous(alphas), g.contiguous(betas), g.weights.array(rates)
+    inputs = unit, v, v.strides[0] // 4, g.contiguous(decays), g.contiguous(betas)
     arguments = *inputs, g.tokens, qk.shape[1] // 2, cache.heads, g.places, *g.caches.arrays[cache], out
-    g.launch("delta:delta_rule", (cache.key_size, cache.value_size), cache.heads, *arguments)
+    g.launch("scans:delta_rule", form, cache.heads, *arguments)
+    return out
+
+
+def accumulate(
+    g: Graph, q: np.ndarray, k: np.ndarray, v: np.ndarray, decays: np.ndarray, cache: Memory
+) -> np.ndarray:
+    q, k = (g.by_head(own, cache.key_size, adjacent=True) for own in (q, k))
+    v = g.by_head(v, cache.value_size, adjacent=True)
+    out, inputs = g.buffer(g.tokens, v[0].size), [n for own in (q, k, v) for n in (own, own.strides[0] // 4)]
+    counts = g.tokens, k.shape[1], cache.heads
+    arguments = *inputs, g.contiguous(decays), *counts, g.places, *g.caches.arrays[cache], out
+    g.launch("scans:accumulation", (cache.key_size, cache.value_size), cache.heads, *arguments)
     return out

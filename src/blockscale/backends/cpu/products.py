@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from blockscale.backends.cpu.graph import Graph
+from blockscale.kernels.layers import padded_size
 from blockscale.kernels.linear.layout import TileShape, tile_shape
 from blockscale.kernels.linear.matrix import PackedMatrix
-from blockscale.models.ops import Parameter
+from blockscale.models.ops import Parameter, Router
 from blockscale.simd.isa import active_isa
 
 
@@ -57,8 +58,8 @@ def linear(
     return out
 
 
-def route(g: Graph, logits: np.ndarray, used: int) -> Slots:
-    logits = g.contiguous(logits)
+def route(g: Graph, logits: np.ndarray, router: Router, bias: Parameter | None = None) -> Slots:
+    logits, used = g.contiguous(logits), router.used
     tokens, experts = logits.shape
     group_count, shape = min(experts, tokens * used), tile_shape(-(-tokens * used // experts), active_isa())
     slot_count = (tokens * used + group_count * (shape.tokens - 1)) // shape.tokens * shape.tokens
@@ -68,7 +69,11 @@ def route(g: Graph, logits: np.ndarray, used: int) -> Slots:
         g.buffer(*sizes, dtype=np.int64)
         for sizes in ((group_count, 3), (tokens, used), (tokens, used), (experts,))
     )
-    g.launch("routing:chooser", (), tokens, logits, experts, used, choices, shares, grain=16)
+    rule = used, g.weights.array(bias) if bias else 0, router.scale, router.groups, router.groups_used
+    arguments = logits, experts, *rule, g.buffer(tokens, 3 * experts + 1), choices, shares
+    g.launch(
+        "routing:chooser", (router.scoring == "softmax", router.normalizes), tokens, *arguments, grain=16
+    )
     counts = tokens, used, experts, shape.tokens
     g.launch("routing:grouper", (), 1, choices, *counts, cursors, groups, group_count, order, chosen)
     return Slots(shape, groups, order, chosen, shares)
@@ -78,17 +83,38 @@ def spread(g: Graph, x: np.ndarray, slots: Slots) -> Spread:
     return Spread(g.contiguous(x), slots.order)
 
 
-def experts(g: Graph, x: np.ndarray | Spread, slots: Slots, weight: Parameter) -> np.ndarray:
-    matrix = g.weights.matrix(weight)
+def route_to_heads(g: Graph, heads: int) -> Slots:
+    """Its order counts the heads of all tokens, and it mixes nothing."""
+    shape = tile_shape(g.tokens, active_isa())
+    height, numbers = padded_size(g.tokens, shape.tokens), np.arange(heads, dtype=np.int64)
+    groups = np.column_stack([numbers, numbers * height, np.full_like(numbers, g.tokens)])
+    order = (np.arange(height).clip(max=g.tokens - 1) * heads + numbers[:, None]).ravel()
+    g.then(keeping=(groups, order))
+    return Slots(shape, groups, order, np.empty(0), np.empty(0))
+
+
+def split(g: Graph, x: np.ndarray, slots: Slots) -> Spread:
+    return Spread(g.contiguous(x).reshape(g.tokens * len(slots.groups), -1), slots.order)
+
+
+def gather(g: Graph, x: np.ndarray, slots: Slots) -> np.ndarray:
+    by_head = g.contiguous(x).reshape(len(slots.groups), -1, x[0].size)
+    return g.copy(by_head[:, : g.tokens].swapaxes(0, 1))
+
+
+def experts(
+    g: Graph, x: np.ndarray | Spread, slots: Slots, weight: Parameter, bias: Parameter | None = None
+) -> np.ndarray:
+    matrix, offsets = g.weights.matrix(weight), g.weights.array(bias) if bias else None
     records, out = _activations(g, matrix, x, slots.shape), g.buffer(len(slots.order), matrix.rows)
-    g.then(matrix.experts_launch(records, slots.shape, slots.groups, out), keeping=matrix)
+    g.then(matrix.experts_launch(records, slots.shape, slots.groups, offsets, out), keeping=(matrix, offsets))
     return out
 
 
 def mix(g: Graph, x: np.ndarray, slots: Slots, onto: np.ndarray | None = None) -> np.ndarray:
     x = g.contiguous(x)
     if onto is None:
-        onto = g.combine("copy", g.buffer(g.tokens, x.shape[1]), np.zeros((g.tokens, 1), np.float32))
+        onto = g.combine("replace", g.buffer(g.tokens, x.shape[1]), 0.0)
     arguments = x, x.shape[1], slots.chosen, slots.shares, slots.shares.shape[1], onto
     g.launch("routing:mixer", (), g.tokens, *arguments, grain=4)
     return onto

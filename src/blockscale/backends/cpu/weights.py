@@ -9,7 +9,6 @@ from blockscale.files.model import LazyTensor, Model
 from blockscale.formats import F16, BlockFormat, FloatFormat
 from blockscale.kernels.codec import decode_rows, encode_rows
 from blockscale.kernels.linear.matrix import PackedMatrix
-from blockscale.models.blocks import scale_name
 from blockscale.models.ops import Parameter
 
 _SLAB_BYTES = 2**20
@@ -31,7 +30,7 @@ class PackedWeights(Weights):
         name, (experts, rows) = parameter.name, (1, *parameter.shape)[-3:-1]
         if name not in self._matrices:
             self._matrices[name] = matrix = self._pack(self.tensors[name], rows, experts)
-            if scales := self.optional(scale_name(name), experts):
+            if scales := self.tensor_scales(parameter):
                 matrix.factors[:] = self.read(scales)
         return self._matrices[name]
 

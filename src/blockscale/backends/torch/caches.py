@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from blockscale.models.ops import Cache, History, KeyValues, Memory, Rotation
+from blockscale.models.ops import BlockKeys, Cache, History, KeyValues, Memory, Rotation
 from blockscale.models.tracer import Trace
 
 
@@ -45,8 +45,10 @@ def _layouts(traces: Sequence[Trace], context: int) -> dict[Cache, list[tuple[to
         match cache:
             case KeyValues(heads, key_size, value_size):
                 return [(torch.float16, (context, heads, size)) for size in (key_size, value_size)]
-            case History(channels, taps):
-                return [(torch.float32, (taps - 1, channels))]
+            case History(channels):
+                return [(torch.float32, (cache.length, channels))]
+            case BlockKeys(size, block):
+                return [(torch.float32, (context // block, size))]
             case Memory(heads, key_size, value_size):
                 return [(torch.float32, (heads, key_size, value_size))]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from blockscale.array_api import beside, on_host
 from blockscale.backends.torch.batch import Batch
-from blockscale.models.ops import Parameter
+from blockscale.models.ops import Parameter, Router
 
 
 class Slots(NamedTuple):
@@ -27,9 +27,27 @@ class Slots(NamedTuple):
             yield expert, x[self.firsts[expert] : self.firsts[expert] + self.counts[expert]]
 
 
-def route(_: Batch, logits: Tensor, used: int) -> Slots:
+def _choose(logits: Tensor, router: Router, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each token's experts, and their weights."""
+    scores = logits.softmax(-1) if router.scoring == "softmax" else logits.sigmoid()
+    ranks = scores if bias is None else scores + bias
+    if router.groups_used < router.groups:
+        by_group = ranks.unflatten(1, (router.groups, -1))
+        merits = by_group.topk(1 if router.scoring == "softmax" else min(2, by_group.shape[2])).values.sum(2)
+        is_out = torch.ones_like(merits, dtype=torch.bool).scatter(
+            1, merits.topk(router.groups_used).indices, False
+        )
+        ranks = by_group.masked_fill(is_out[..., None], -torch.inf).flatten(1)
+    indices = ranks.topk(router.used).indices
+    shares = scores.gather(1, indices)
+    return indices, router.scale * (
+        shares / (shares.sum(1, keepdim=True) + 1e-20) if router.normalizes else shares
+    )
+
+
+def route(b: Batch, logits: Tensor, router: Router, bias: Parameter | None = None) -> Slots:
     """The groups' shapes depend on the choices, so those come down."""
-    best, indices = logits.topk(used)
+    (indices, shares), used = _choose(logits, router, b.weights.array(bias) if bias else None), router.used
     choices = on_host(indices).ravel()
     counts = np.bincount(choices, minlength=logits.shape[1])
     ranked = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
@@ -48,7 +66,7 @@ def route(_: Batch, logits: Tensor, used: int) -> Slots:
         firsts,
         beside(logits, order),
         beside(logits, chosen.reshape(-1, used)),
-        best.softmax(-1),
+        shares,
     )
 
 
@@ -56,7 +74,21 @@ def spread(_: Batch, x: Tensor, slots: Slots) -> Tensor:
     return x[slots.order]
 
 
-def experts(b: Batch, x: Tensor, slots: Slots, weight: Parameter) -> Tensor:
+def route_to_heads(b: Batch, heads: int) -> Slots:
+    """Its slots are [head, token], and need no tables."""
+    numbers, nothing = np.arange(heads), torch.empty(0)
+    return Slots([numbers], np.full(heads, len(b.ids)), numbers * len(b.ids), nothing, nothing, nothing)
+
+
+def split(_: Batch, x: Tensor, slots: Slots) -> Tensor:
+    return x.unflatten(1, (len(slots.counts), -1)).transpose(0, 1).flatten(end_dim=1)
+
+
+def gather(_: Batch, x: Tensor, slots: Slots) -> Tensor:
+    return x.unflatten(0, (len(slots.counts), -1)).transpose(0, 1).flatten(1)
+
+
+def experts(b: Batch, x: Tensor, slots: Slots, weight: Parameter, bias: Parameter | None = None) -> Tensor:
     sizes = [len(group) * int(slots.counts[group[0]]) for group in slots.groups]
     results = []
     for group, own in zip(slots.groups, x.split(sizes), strict=True):
@@ -67,7 +99,11 @@ def experts(b: Batch, x: Tensor, slots: Slots, weight: Parameter) -> Tensor:
         for stack in b.weights.stacks(weight, group):
             results.append(own[: len(stack)] @ stack.mT)
             own = own[len(stack) :]
-    return torch.cat([own.flatten(end_dim=1) for own in results])
+    products = torch.cat([own.flatten(end_dim=1) for own in results])
+    if not bias:
+        return products
+    owners = np.concatenate([group.repeat(slots.counts[group[0]]) for group in slots.groups])
+    return products + b.weights.array(bias)[beside(x, owners)]
 
 
 def mix(_: Batch, x: Tensor, slots: Slots) -> Tensor:

@@ -107,12 +107,23 @@ class Shares:
         )
 
 
+def scan_chunk(decays: int) -> int:
+    """Tokens, for a head with so many decays: each pair of them takes as many numbers."""
+    return 64 if decays == 1 else 16
+
+
 def _numbers_made(node: Node, length: int) -> int:
     """For each token, with those that the operation needs on the way."""
     width = node.shape[0] * (2 * node.routing.shape[0] if node.routing else 1)
     if node.op == "attend":  # scores, where attention is not fused
         return 4 * width + 3 * length * width // node.arguments[3].value_size
-    return 12 * width if node.op == "scan" else width
+    if node.op == "select":
+        return length * (1 + node.operands[0].shape[0] // node.arguments[2].size)
+    if node.op in ("scan", "accumulate"):
+        cache, decays = node.arguments[-1], node.operands[-2 if node.op == "scan" else -1].shape[0]
+        pairs = decays * scan_chunk(decays // cache.heads)
+        return 6 * (width + cache.heads * cache.key_size) + 3 * pairs
+    return width
 
 
 def _power_of_two(most: int) -> int:

@@ -11,7 +11,6 @@ from blockscale.backends.torch.kernels import Kernels
 from blockscale.backends.torch.memory import Shares
 from blockscale.backends.torch.shelf import DamagedTensorError, Shelf
 from blockscale.files.model import LazyTensor, Model
-from blockscale.models.blocks import scale_name
 from blockscale.models.ops import Parameter
 
 
@@ -63,7 +62,7 @@ class TorchWeights(Weights):
         name, (count, height) = parameter.name, (1, *parameter.shape)[-3:-1]
         fmt = self.tensors[name].format
         kernel = self._kernels.rough_product(fmt) if self.may_be_rough else None
-        if not kernel or scale_name(name) in self.tensors:
+        if not kernel or self.tensor_scales(parameter):
             return None
         data = self.matrix(parameter).unflatten(0, (count, height))
         if experts is not None and data.device != x.device:  # only these need to go up
@@ -92,8 +91,7 @@ class TorchWeights(Weights):
             return leaf.flatten(end_dim=-2)[rows if isinstance(rows, slice) else beside(leaf, rows)]
         self.matrix(parameter)
         values = self._shelf.floats(self.tensors[parameter.name], rows)
-        experts, height = (1, *parameter.shape)[-3:-1]
-        if scales := self.optional(scale_name(parameter.name), experts):
-            of_rows = self.array(scales).repeat_interleave(height)[:, None]
+        if scales := self.tensor_scales(parameter):
+            of_rows = self.array(scales).repeat_interleave(parameter.shape[-2])[:, None]
             values *= of_rows[rows if isinstance(rows, slice) else beside(values, rows)]
         return values

@@ -47,10 +47,11 @@ def run_and_fold(
     after = streams.after(trace, {value: own.add for value, own in energies.items()})
 
     changed: dict[str, Folded] = {}
+    matrices = {matrix.name for matrix in trace.matrices}
 
     def folded(name: str) -> Folded:
         if name not in changed:
-            changed[name] = Folded(weights.tensors[name])
+            changed[name] = Folded(weights.tensors[name], name in matrices)
         return changed[name]
 
     for fold in reversed(folds):  # a matrix's columns are judged under its final row scales
@@ -93,8 +94,9 @@ def _fold(
     matrices = slice(None) if expert is None else expert
     for reader, feeds in readers:
         reader.column_scales[matrices] *= scales[feeds]
-    for name, shape in fold.source.parameters:
-        own = folded(name).row_scales if len(shape) > 1 else folded(name).column_scales
+    for place, (name, shape) in enumerate(fold.source.parameters):
+        is_matrix = fold.source.is_product and not place
+        own = folded(name).row_scales if is_matrix else folded(name).column_scales.reshape(-1, shape[-1])
         own[matrices, fold.rows] /= scales
 
 

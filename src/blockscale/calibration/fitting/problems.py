@@ -60,11 +60,11 @@ def _stages_of(
 ) -> Iterator[list[Problem]]:
     """The matrices that read a value, then the experts that it is spread to."""
     names, making = [matrix.name for matrix in trace.readers.get(value, [])], trace.giving(value)
-    if after and (place := _stream_updated_from(trace, value)) is not None:
-        moments = Moments(streams.runner.device.algebra)
+    if after and (updated := _stream_updated_from(trace, value)):
+        moments, (place, factor) = Moments(streams.runner.device.algebra), updated
         for batch, (x, result) in streams.batches(trace.giving(value, trace.outputs[place])):
             with np.errstate(all="ignore"):
-                moments.add(x, after.values(batch)[place] - result)
+                moments.add(x, (after.values(batch)[place] - result) / factor)
         hessian, shift = _solved(moments)
         del moments
         yield [Problem(names[0], 0, hessian, shift=shift)]
@@ -75,14 +75,14 @@ def _stages_of(
         yield _spread_problems(trace, spread, streams, hessian)
 
 
-def _stream_updated_from(trace: Trace, value: Node) -> int | None:
-    """The output to which the value's only matrix makes the sublayer's whole change, if there is one."""
+def _stream_updated_from(trace: Trace, value: Node) -> tuple[int, float] | None:
+    """The output to which the value's only matrix makes the sublayer's whole change, and by what factor."""
     for place, output in enumerate(trace.outputs):
         terms = [term for term in (output.operands if output.op == "add" else [output]) if term.op != "input"]
-        if [(term.op, *term.operands) for term in terms] == [("linear", value)] and len(
-            trace.readers[value]
-        ) == 1:
-            return place
+        if len(terms) == 1 == len(trace.readers[value]):
+            term, factor = terms[0].arguments if terms[0].op == "scale" else (terms[0], 1.0)
+            if (term.op, *term.operands) == ("linear", value):
+                return place, factor
     return None
 
 

@@ -21,6 +21,7 @@ from blockscale.calibration.fitting.folding import check_parameters, run_and_fol
 from blockscale.calibration.fitting.problems import Problem, head_problem, stages
 from blockscale.calibration.fitting.rounding import Factor, plain_factor, round_rows
 from blockscale.calibration.fitting.solving import solve
+from blockscale.calibration.plain import PlainlyRounded
 from blockscale.calibration.snapshot import Snapshot
 from blockscale.calibration.tensors import HeldTensor
 from blockscale.evaluation.divergence import divergences
@@ -28,6 +29,7 @@ from blockscale.evaluation.layerwise import Streams, through_body
 from blockscale.executor import Executor
 from blockscale.files.model import LazyTensor, Model
 from blockscale.formats import Q4_0_ROCMFP4, BlockFormat, Format
+from blockscale.models.blocks import BLOCK_PREFIX
 from blockscale.models.tracer import Trace
 from blockscale.planning.roles import is_eligible
 from blockscale.progress import Observer
@@ -54,14 +56,14 @@ class Survey:
         self._disturbances: dict[str, dict[str, float]] = {}  # by group, then tensor
         self._joint: dict[str, float] = {}  # by group
 
-        # A matrix's kind is its place in a sublayer's function.
+        # A matrix's kind is its name within its block.
         groups: dict[tuple, str] = {}
         self._group_of = {
             (trace, matrix.name): groups.setdefault(
-                (trace.sublayer.function, place, self._span(trace.sublayer.layer)), f"group {len(groups)}"
+                (BLOCK_PREFIX.sub("", matrix.name), self._span(trace.sublayer.layer)), f"group {len(groups)}"
             )
             for trace in self.runner.structure.body
-            for place, matrix in enumerate(trace.matrices)
+            for matrix in trace.matrices
         }
         self._groups = list(groups.values())
 
@@ -137,8 +139,13 @@ class Survey:
     def _judge_end(self, name: str, streams: Streams, clean: Streams) -> None:
         """The head or a table, which is a group by itself."""
         structure = self.runner.structure
-        problem = head_problem(streams) if name == structure.to_logits.matrices[0].name else Problem(name)
-        for probe in self._probes([[problem]]).values():
+        if name == structure.to_logits.matrices[0].name:
+            probes = list(self._probes([[head_problem(streams)]]).values())
+        elif self._has_a_choice(table := self.weights.tensors[name]):
+            self._losses[name], probes = self._sample_losses(Problem(name)), [PlainlyRounded(table, PROBE)]
+        else:
+            probes = []
+        for probe in probes:
             other = Runner(self.runner.model, self.device)
             other.weights.replace(probe)
             is_table = any(table.name == name for table in structure.tables)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from blockscale.array_api import Array
+from blockscale.array_api import Array, beside
 from blockscale.backends.device import Device
 from blockscale.calibration.plain import PlainlyRounded
 from blockscale.calibration.snapshot import Snapshot
@@ -88,7 +88,11 @@ class _Writer:
 
     def next(self, logits: Array) -> int:
         """The model's own distribution is its closest to real text: any truncation narrows the vocabulary."""
-        return self.forced.popleft() if self.forced else self.follow(draw_unfiltered(logits, self._random))
+        if self.forced:
+            return self.forced.popleft()
+        if suppressed := self._tokenizer.suppressed:
+            logits[beside(logits, np.array(suppressed))] = -np.inf
+        return self.follow(draw_unfiltered(logits, self._random))
 
     def follow(self, token: int) -> int:
         """Take note of the next token, be it just chosen or an interrupted run's."""

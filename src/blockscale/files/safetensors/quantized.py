@@ -19,7 +19,7 @@ import ml_dtypes
 import numpy as np
 
 from blockscale.errors import BlockscaleError
-from blockscale.files.lazy_array import LazyArray, pieces
+from blockscale.files.lazy_array import LazyArray, flat_values, pieces
 from blockscale.files.safetensors.reader import DTYPES
 from blockscale.words import some_of
 
@@ -105,9 +105,7 @@ def _flat_values(array: LazyArray, begin: int, stop: int) -> np.ndarray:
     """Values begin..stop in storage order. A lone value stands for all."""
     if math.prod(array.shape) == 1:
         begin, stop = 0, 1
-    row, skipped = divmod(begin, array.columns)
-    stored = array.read(row, -(-stop // array.columns))
-    return _to_float32(stored.ravel()[skipped : skipped + stop - begin])
+    return _to_float32(flat_values(array, begin, stop))
 
 
 def _grid(shape: tuple[int, ...], tile: Tile) -> tuple[int, int]:
@@ -163,6 +161,9 @@ def dequantize(
                 f"{source}: {name}", name.removesuffix("_packed"), codes, unclaimed, tiles
             )
 
+    for name in decoded:
+        unclaimed.pop(_scale_of_all_shards(name), None)
+
     activation_scales = [name for name in unclaimed if ACTIVATION_SCALE.search(name)]
     for name in activation_scales:
         del unclaimed[name]
@@ -170,6 +171,10 @@ def dequantize(
     if not activation_scales:
         return arrays, []
     return arrays, [f"left out activation scales, which GGUF has no use for: {some_of(activation_scales, 1)}"]
+
+
+def _scale_of_all_shards(weight: str) -> str:
+    return re.sub(r"\.shard_\d+\.weight$", ".weight_scale", weight) if ".shard_" in weight else ""
 
 
 def _decode(
@@ -180,6 +185,7 @@ def _decode(
 
     module = weight.removesuffix(".weight")
     scales = claim(f"{weight}_scale_inv", f"{weight}_scale", f"{weight}_weight_scale", f"{module}.scale")
+    scales = scales or unclaimed.get(_scale_of_all_shards(weight))
     factor = claim(f"{weight}_scale_2", f"{weight}_weight_scale_2")  # ModelOpt
     divisor = claim(f"{weight}_global_scale")  # compressed-tensors
     if codes.dtype not in (*FP8, DTYPES["U8"]) or len(codes.shape) < 2 or 0 in codes.shape:

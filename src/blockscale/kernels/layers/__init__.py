@@ -5,6 +5,8 @@
 # padded to whole vectors. A cache's capacity is a multiple of KEY_BLOCK.
 KEY_BLOCK = 64
 
+LEAST_UNDER_ROOT = 1e-6  # the magnitude below which the function "signed_root" is flat
+
 
 def padded_size(size: int, unit: int = 16) -> int:
     return -(-size // unit) * unit

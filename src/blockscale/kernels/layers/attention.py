@@ -9,12 +9,16 @@ from blockscale.kernels.layers import KEY_BLOCK, padded_size
 from blockscale.simd.vector import (
     F16,
     F32,
+    I32,
     I64,
     INFINITY,
+    U8,
     Ptr,
     Vec,
+    address,
     building,
     compiled,
+    convert,
     exp_of_negative,
     lane_numbers,
     load,
@@ -35,10 +39,10 @@ from blockscale.simd.vector import (
 )
 
 _SPAN = 256
-_NO_MAXIMUM = -1e30  # finite, so that a row which sees nothing of a span gets no NaN
+_NO_MAXIMUM = -1e30  # the sink of a row without one: finite, so that an unseen span gives no NaN
 
 
-def attention(size: int, value_size: int, rows: int) -> Callable[..., None]:
+def attention(size: int, value_size: int, rows: int, selects: bool) -> Callable[..., None]:
     lanes, query_stride, padded = native_lanes(), padded_size(size), padded_size(value_size)
     vectors = 4 if building.isa.registers >= 32 else 2
     width, value_vectors = vectors * lanes, max(n for n in range(1, vectors + 1) if padded // lanes % n == 0)
@@ -85,12 +89,19 @@ def attention(size: int, value_size: int, rows: int) -> Callable[..., None]:
         return largest, total
 
     @compiled
+    def hide(scores: Ptr, count: int, is_selected: Ptr) -> None:
+        for i in range(0, count, lanes):
+            store(scores + i, where(convert(load(is_selected + i), I32) != 0, load(scores + i), -INFINITY))
+
+    @compiled
     def attend(
-        queries: Ptr, positions: Ptr, window: int, keys: Ptr, values: Ptr, results: Ptr, totals: Ptr
-    ) -> None:
-        scores, largest, factors = stack(score_floats, F32, 0), stack(rows), stack(rows)
+        queries: Ptr, positions: Ptr, window: int, selections: Ptr, keys: Ptr, values: Ptr, largest: Ptr,
+        results: Ptr, totals: Ptr,
+    ) -> None:  # fmt: skip
+        """`largest` starts as each row's sink, whose weight is 1 until a larger score comes."""
+        scores, factors = stack(score_floats, F32, 0), stack(rows)
         for i in range(rows):
-            largest[i], totals[i] = splat(_NO_MAXIMUM), splat(0.0)
+            totals[i] = splat(1 / lanes)
         for i in range(0, tile_floats, lanes):
             store(results + i, splat(0.0))
         stop = positions[rows - 1] + 1
@@ -107,6 +118,8 @@ def attention(size: int, value_size: int, rows: int) -> Callable[..., None]:
                 save_sums(sums, scores + i, _SPAN, vectors)
             for i in range(rows):
                 newest, covered = positions[i] - first, (count + lanes - 1) // lanes * lanes
+                if selects:
+                    hide(scores + i * _SPAN, covered, pointer(selections[i], U8) + first)
                 new_largest, total = soften(
                     scores + i * _SPAN, covered, newest + 1 - window, newest, largest[i]
                 )
@@ -123,9 +136,13 @@ def attention(size: int, value_size: int, rows: int) -> Callable[..., None]:
 
     def attend_tiles(
         start: int, stop: int, q: Ptr, places: Ptr, heads: int, kv_heads: int, run: int, scale: float,
-        window: int, capacity: int, keys: Ptr, values: Ptr, out: Ptr,
+        window: int, sinks: Ptr, selection: Ptr, capacity: int, keys: Ptr, values: Ptr, out: Ptr,
     ) -> None:  # fmt: skip
-        """The tokens come in runs of `run` that share a sequence. Items are [run][key head][tile]."""
+        """The tokens come in runs of `run` that share a sequence. Items are [run][key head][tile].
+
+        `sinks` may be null. `selection` has a byte for each token and position.
+        """
+        largest, selections = stack(rows), stack(rows, I64, 0)
         queries, results = stack(query_floats, F32, 0), stack(tile_floats, F32, 0)
         positions, offsets, totals = stack(rows, I64, 0), stack(rows, I64, 0), stack(rows)
         group = heads // kv_heads
@@ -138,6 +155,10 @@ def attention(size: int, value_size: int, rows: int) -> Callable[..., None]:
                 )  # spare rows repeat the last
                 positions[i] = pointer(places, I64)[2 * (first_token + step) + 1]
                 offsets[i] = (first_token + step) * heads + head * group + member
+                selections[i] = address(selection) + (first_token + step) * capacity
+                largest[i] = splat(_NO_MAXIMUM)
+                if address(sinks):
+                    largest[i] = splat(pointer(sinks, F32)[head * group + member])
                 for j in range(0, size, lanes):
                     store(
                         queries + (i * query_stride + j),
@@ -145,7 +166,7 @@ def attention(size: int, value_size: int, rows: int) -> Callable[..., None]:
                     )
             slot = (pointer(places, I64)[2 * first_token] * kv_heads + head) * capacity
             own_keys, own_values = pointer(keys, F16) + slot * size, pointer(values, F16) + slot * padded
-            attend(queries, positions, window, own_keys, own_values, results, totals)
+            attend(queries, positions, window, selections, own_keys, own_values, largest, results, totals)
             for i in range(rows):
                 total = sum_lanes(totals[i])
                 own = pointer(out, F32) + offsets[i] * value_size

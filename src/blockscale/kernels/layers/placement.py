@@ -26,9 +26,9 @@ from blockscale.simd.vector import (
 _LARGEST_HALF = 65504.0
 
 
-def placement(size: int, value_size: int, rotated: int, neighbours: bool) -> Callable[..., None]:
-    """For keys of `size`, whose first `rotated` entries turn in pairs: neighbours, or halves."""
-    lanes, half, key_room, padded = native_lanes(), rotated // 2, padded_size(size), padded_size(value_size)
+def rotator(size: int, rotated: int, neighbours: bool) -> Callable[..., None]:
+    """For heads of `size`, whose first `rotated` entries turn in pairs: neighbours, or halves."""
+    lanes, half = native_lanes(), rotated // 2
     swap_neighbours = traced(lambda v: shuffle(v, v, (i ^ 1 for i in range(lanes))))
 
     @compiled
@@ -48,6 +48,13 @@ def placement(size: int, value_size: int, rotated: int, neighbours: bool) -> Cal
                     turns + (rotated + at), count
                 )
                 store_first(out + at, turned, count)
+
+    return rotate
+
+
+def placement(size: int, value_size: int, rotated: int, neighbours: bool) -> Callable[..., None]:
+    lanes, key_room, padded = native_lanes(), padded_size(size), padded_size(value_size)
+    rotate = rotator(size, rotated, neighbours)
 
     def place(
         start: int, stop: int, q: Ptr, q_stride: int, q_head_stride: int, k: Ptr, k_stride: int, v: Ptr,

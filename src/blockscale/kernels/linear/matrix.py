@@ -80,10 +80,15 @@ class PackedMatrix:
         return Launch(kernel, self.bands, arguments, self._grain(len(out)))
 
     def experts_launch(
-        self, records: np.ndarray, shape: TileShape, groups: np.ndarray, out: np.ndarray
+        self,
+        records: np.ndarray,
+        shape: TileShape,
+        groups: np.ndarray,
+        bias: np.ndarray | None,
+        out: np.ndarray,
     ) -> Launch:
         kernel = self._kernel("product:product", self.format, shape, out.dtype.name, True)
-        arguments = *self._weights, 0, address_of(records), address_of(out), address_of(groups)
+        arguments = *self._weights, address_of(bias), address_of(records), address_of(out), address_of(groups)
         return Launch(kernel, len(groups) * self.bands, arguments, self._grain(shape.tokens))
 
     def multiply(self, x: np.ndarray, bias: np.ndarray | None, out: np.ndarray) -> None:

@@ -91,7 +91,8 @@ def product(fmt: Format, shape: TileShape, out_dtype: str, routed: bool) -> Call
             group, band = pointer(groups, I64) + item // bands * 3, item % bands
             expert, first, tokens = group[0], group[1], group[2]
             own = tiles + expert * bands * blocks * band_block_bytes
-            weights = own, rows, blocks, pointer(factors, F32)[expert], bias
+            own_bias = bias + (4 * expert * rows if address(bias) else 0)
+            weights = own, rows, blocks, pointer(factors, F32)[expert], own_bias
             records = activations + first * blocks * token_block_bytes
             multiply(band, band + 1, weights, records, tokens, pointer(out, out_type) + first * rows, False)
 

@@ -19,41 +19,47 @@ USUAL_PERIOD = 6
 LAYERS_OF_27B = 62
 
 
-class Gemma3Network(Network):
+class SandwichNetwork(Network):
+    """A norm follows each sublayer too, and the logits may be capped."""
+
+    post_epsilon: ClassVar[float | None] = None
+
+    def __init__(self, settings: Settings, parameters: Parameters) -> None:
+        super().__init__(settings, parameters)
+        self.logit_cap = settings.real("final_logit_softcapping", 0.0)
+
+    def updated(self, ops: Ops, x: Value, update: Value, norm: str) -> Value:
+        return ops.add(x, self.norm(ops, update, norm, epsilon=self.post_epsilon))
+
+    def head(self, ops: Ops, at: Sublayer, x: Value, *_: Value) -> Value:
+        logits = super().head(ops, at, x)
+        return ops.cap(logits, self.logit_cap) if self.logit_cap else logits
+
+
+class Gemma3Network(SandwichNetwork):
+    activation = "gelu"
+
     def __init__(self, settings: Settings, parameters: Parameters) -> None:
         super().__init__(settings, parameters)
         self.window = settings.count("attention.sliding_window", 0, least=0)
         self.period = settings.count("attention.sliding_window_pattern", USUAL_PERIOD) if self.window else 1
         self.local_rotation = Rotation(frequencies_of(settings, "rope.freq_base_swa", self.head_size))
-        self.scale = (self.width // self.heads if self.layers == LAYERS_OF_27B else self.head_size) ** -0.5
-        self.logit_cap = settings.real("final_logit_softcapping", 0.0)
+        self.scale = (self.width // self.heads[0] if self.layers == LAYERS_OF_27B else self.head_size) ** -0.5
 
     def embed(self, ops: Ops, at: Sublayer) -> Value:
         return ops.scale(super().embed(ops, at), math.sqrt(self.width))
-
-    def attention(self, ops: Ops, at: Sublayer, x: Value) -> Value:
-        mixed = self.attend(ops, at, self.norm(ops, x, f"{at.block}.attn_norm"))
-        update = self.linear(ops, mixed, f"{at.block}.attn_output", self.width)
-        return ops.add(x, self.norm(ops, update, f"{at.block}.post_attention_norm"))
 
     def attention_options(self, at: Sublayer) -> tuple[Rotation, float, int | None]:
         if (at.layer + 1) % self.period:
             return self.local_rotation, self.scale, self.window
         return self.rotation, self.scale, None
 
-    def feed_forward(self, ops: Ops, at: Sublayer, x: Value) -> Value:
-        update = self.gated_ffn(ops, at, self.norm(ops, x, f"{at.block}.ffn_norm"), "gelu")
-        return ops.add(x, self.norm(ops, update, f"{at.block}.post_ffw_norm"))
-
-    def head(self, ops: Ops, at: Sublayer, x: Value) -> Value:
-        logits = super().head(ops, at, x)
-        return ops.cap(logits, self.logit_cap) if self.logit_cap else logits
-
 
 class Gemma3(Decoder):
     name = "gemma3"
     network = Gemma3Network
     model_types = ("gemma3", "gemma3_text")
+    writes_safetensors = True
     # Google's multimodal checkpoints state only what differs from these.
     defaults: ClassVar = {
         "vocab_size": 262208,
@@ -125,6 +131,3 @@ class Gemma3(Decoder):
         correction = math.sqrt(assumed / self.config.real("query_pre_attn_scalar"))
         yield from self.projections(block)
         yield from self.qk_norms(block, Multiply(correction))
-
-
-ARCHITECTURE = Gemma3

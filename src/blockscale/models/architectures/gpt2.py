@@ -29,21 +29,16 @@ class Gpt2Network(Network):
         learned = self.parameters.find("position_embd.weight", self.context_length, self.width)
         return ops.add(super().embed(ops, at), ops.embed(learned, True))
 
-    def attend(self, ops: Ops, at: Sublayer, x: Value) -> Value:
-        size = self.heads * self.head_size
-        qkv = self.linear(ops, x, f"{at.block}.attn_qkv", 3 * size)
-        q, k, v = (ops.take(qkv, part * size, size) for part in range(3))
-        return ops.attend(q, k, v, at.caches[0], *self.attention_options(at))
-
-    def feed_forward(self, ops: Ops, at: Sublayer, x: Value) -> Value:
-        hidden = self.linear(ops, self.norm(ops, x, f"{at.block}.ffn_norm"), f"{at.block}.ffn_up")
-        return ops.add(x, self.linear(ops, ops.activate(hidden, "gelu"), f"{at.block}.ffn_down", self.width))
+    def channel_mixer(self, ops: Ops, at: Sublayer, x: Value) -> Value:
+        hidden = ops.activate(self.linear(ops, x, f"{at.block}.ffn_up"), "gelu")
+        return self.linear(ops, hidden, f"{at.block}.ffn_down", self.width)
 
 
 class Gpt2(Architecture):
     name = "gpt2"
     network = Gpt2Network
     model_types = ("gpt2",)
+    writes_safetensors = True
     defaults: ClassVar = {
         "vocab_size": 50257,
         "n_positions": 1024,
@@ -106,6 +101,3 @@ class Gpt2(Architecture):
         ):
             yield names.weight(name, module, (inputs, outputs), Transpose())
             yield names.bias(name, module, outputs)
-
-
-ARCHITECTURE = Gpt2

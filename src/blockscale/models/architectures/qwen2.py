@@ -37,6 +37,7 @@ class WindowedQwen(Decoder):
 class Qwen2(WindowedQwen):
     name = "qwen2"
     model_types = ("qwen2",)
+    writes_safetensors = True
     harmless_keys = (*WindowedQwen.harmless_keys, "attention_bias")
     has_attention_bias = False  # its output has none, and the others always have
 
@@ -50,6 +51,3 @@ class Qwen2(WindowedQwen):
     def attention(self, block: Block) -> Iterator[AnyRule]:
         yield from self.projections(block)
         yield from self.qkv_biases(block)
-
-
-ARCHITECTURE = Qwen2

@@ -10,11 +10,9 @@ from blockscale.models.convert.mapping import AnyRule
 class Qwen3(WindowedQwen):
     name = "qwen3"
     model_types = ("qwen3",)
+    writes_safetensors = True
     defaults = WindowedQwen.defaults | {"head_dim": 128}
 
     def attention(self, block: Block) -> Iterator[AnyRule]:
         yield from self.projections(block)
         yield from self.qk_norms(block)
-
-
-ARCHITECTURE = Qwen3

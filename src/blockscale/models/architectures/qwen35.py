@@ -5,77 +5,74 @@ from typing import ClassVar
 
 from blockscale.models.convert.base import Hyperparameters
 from blockscale.models.convert.config import Config
-from blockscale.models.convert.decoder import Block, Decoder
-from blockscale.models.convert.mapping import AnyRule, Rule
-from blockscale.models.convert.steps import AddOne, DropMiddleAxis, NegatedExp, Regroup
-from blockscale.models.network import Network
-from blockscale.models.ops import History, Memory, Ops, Sublayer, Value
+from blockscale.models.convert.decoder import NORMS_BY_POSITION, Block, Decoder
+from blockscale.models.convert.mapping import AnyRule
+from blockscale.models.convert.steps import AddOne, Exp, Regroup
+from blockscale.models.network import Network, parts
+from blockscale.models.ops import Activation, Cache, History, Memory, Ops, Sublayer, Value
 from blockscale.models.parameters import Parameters
 from blockscale.models.settings import Settings
 
 MTP_NORMS = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "shared_head_norm": "norm"}
-_MOST_TAPS = 16  # the kernel is unrolled over them
 
 
 class Qwen35Network(Network):
     """On text, all sections of its multimodal rotation have the same position, so that is a plain one."""
 
     ffn_norm = "post_attention_norm"
+    has_mtp = True
+    delta_gate: ClassVar[Activation] = "silu"
 
     def __init__(self, settings: Settings, parameters: Parameters) -> None:
         super().__init__(settings, parameters)
-        self.period = settings.count("full_attention_interval", 4)
-        self.taps = settings.count("ssm.conv_kernel")
-        self.key_heads, self.key_size = settings.count("ssm.group_count"), settings.count("ssm.state_size")
+        self.period, self.conv_taps = (
+            settings.count("full_attention_interval", 4),
+            self.taps("ssm.conv_kernel"),
+        )
+        self.key_heads, self.key_size = settings.count("ssm.group_count"), self.size("ssm.state_size")
         self.value_heads = settings.count("ssm.time_step_rank")
         self.value_size = settings.count("ssm.inner_size") // self.value_heads
-        if self.taps > _MOST_TAPS:
-            raise settings.invalid("ssm.conv_kernel", f"at most {_MOST_TAPS}")
 
-    def sublayers(self, layer: int) -> list[Sublayer]:
-        if layer >= self.layers or (layer + 1) % self.period == 0:
-            return super().sublayers(layer)
+    def is_linear(self, layer: int) -> bool:
+        return layer < self.layers and (layer + 1) % self.period != 0
+
+    def caches(self, layer: int) -> tuple[Cache, ...]:
+        if not self.is_linear(layer):
+            return super().caches(layer)
         channels = 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
-        caches = History(channels, self.taps), Memory(self.value_heads, self.key_size, self.value_size)
-        return [Sublayer(self.delta_net, layer, caches), Sublayer(self.feed_forward, layer)]
+        return History(channels, self.conv_taps), Memory(self.value_heads, self.key_size, self.value_size)
 
-    def mtp_sublayers(self, layer: int) -> list[Sublayer]:
-        return [Sublayer(self.mtp_input, layer), *self.sublayers(layer)]
+    def token_mixer(self, ops: Ops, at: Sublayer, x: Value) -> Value:
+        return self.delta_net(ops, at, x) if self.is_linear(at.layer) else super().token_mixer(ops, at, x)
 
     def attend(self, ops: Ops, at: Sublayer, x: Value) -> Value:
-        name, size = f"{at.block}.attn_q", self.head_size
-        both = self.linear(ops, x, name, 2 * self.heads * size)
-        queries, gates = (ops.take(both, start, size, self.heads) for start in (0, size))
-        return ops.gate(self.answer(ops, at, x, self.norm_heads(ops, queries, name)), gates, "sigmoid")
+        heads, size = self.heads[at.layer], self.head_size
+        both, k, v = self.projections(ops, at, x, 2 * heads * size, self.kv_heads[at.layer] * size)
+        q, gates = parts(ops, both, size, size, heads=heads)
+        return ops.gate(self.answer(ops, at, x, q, k, v), gates, "sigmoid")
 
     def delta_net(self, ops: Ops, at: Sublayer, x: Value) -> Value:
-        block, (history, memory) = at.block, at.caches
-        qk_size, v_size = 2 * self.key_heads * self.key_size, self.value_heads * self.value_size
-        normed = self.norm(ops, x, f"{block}.attn_norm")
-        qkv = self.linear(ops, normed, f"{block}.attn_qkv", history.channels)
-        gates = self.linear(ops, normed, f"{block}.attn_gate", v_size)
-        alphas = self.linear(ops, normed, f"{block}.ssm_alpha", self.value_heads, f"{block}.ssm_dt.bias")
-        betas = self.linear(ops, normed, f"{block}.ssm_beta", self.value_heads)
-        taps = self.parameters.find(f"{block}.ssm_conv1d.weight", history.channels, self.taps)
-        rates = self.parameters.find(f"{block}.ssm_a", self.value_heads)
+        block, (history, memory), heads = at.block, at.caches, self.value_heads
+        qk_size, v_size = 2 * self.key_heads * self.key_size, heads * self.value_size
+        qkv, gates = self.linears(ops, at, x, "attn_qkv_gate", attn_qkv=history.channels, attn_gate=v_size)
+        betas, alphas = self.linears(ops, at, x, "ssm_beta_alpha", ssm_beta=heads, ssm_alpha=heads)
+        steps = ops.activate(
+            ops.shift(alphas, self.parameters.find(f"{block}.ssm_dt.bias", heads)), "softplus"
+        )
+        decays = ops.weigh(steps, self.parameters.find(f"{block}.ssm_a", heads))
 
-        qkv = ops.convolve(qkv, taps, history)
-        qk, v = ops.take(qkv, 0, qk_size), ops.take(qkv, qk_size, v_size)
-        answers = ops.scan(qk, v, alphas, betas, rates, memory)
-        gated = ops.gate(self.norm(ops, answers, f"{block}.ssm_norm", self.value_size), gates, "silu")
-        return ops.add(x, self.linear(ops, gated, f"{block}.ssm_out", self.width))
-
-    def mtp_input(self, ops: Ops, at: Sublayer, x: Value) -> Value:
-        """A new residual stream, from the next token's embedding and the final hidden state."""
-        embedded = self.norm(ops, self.embed(ops, at), f"{at.block}.nextn.enorm")
-        hidden = self.norm(ops, self.norm(ops, x, "output_norm"), f"{at.block}.nextn.hnorm")
-        return self.linear(ops, ops.join(embedded, hidden), f"{at.block}.nextn.eh_proj", self.width)
+        qk, v = parts(
+            ops, ops.convolve(qkv, self.kernel(f"{block}.ssm_conv1d", history), history), qk_size, v_size
+        )
+        answers = self.norm(ops, ops.scan(qk, v, decays, betas, memory), f"{block}.ssm_norm", self.value_size)
+        return self.linear(ops, ops.gate(answers, gates, self.delta_gate), f"{block}.ssm_out", self.width)
 
 
 class Qwen35(Decoder):
     name = "qwen35"
     network: ClassVar[type[Network]] = Qwen35Network
     model_types = ("qwen3_5", "qwen3_5_text")
+    writes_safetensors = True
     defaults = Decoder.defaults | {
         "vocab_size": 248320,
         "intermediate_size": 12288,
@@ -90,21 +87,19 @@ class Qwen35(Decoder):
         "linear_num_key_heads": 16,
         "linear_num_value_heads": 32,
     }
-    harmless_keys = (*Decoder.harmless_keys, "mrope_interleaved", "mtp_num_hidden_layers")
+    harmless_keys = (*Decoder.harmless_keys, "mrope_interleaved")
     reads_mlx = False  # MLX adds 1 to its norms, and turns its convolutions
     supports_mtp = True
+    delta_gates: ClassVar[tuple[str, ...]] = ("swish", "silu")
     norm_steps = (AddOne(),)
-    block_norms: ClassVar = {
-        "attn_norm": "input_layernorm",
-        "post_attention_norm": "post_attention_layernorm",
-    }
+    block_norms = NORMS_BY_POSITION
 
     def __init__(self, config: Config, mtp_layers: int = 0) -> None:
         super().__init__(config, mtp_layers)
         config = self.config
         self.period = self.full_attention_period(config.count("full_attention_interval"), "linear_attention")
         config.require("attn_output_gate", True)
-        config.require("output_gate_type", "swish", "silu")
+        config.require("output_gate_type", *self.delta_gates)
         config.require("mtp_use_dedicated_embeddings", False)
         self.taps = config.count("linear_conv_kernel_dim")
         self.key_heads = config.count("linear_num_key_heads")
@@ -121,8 +116,6 @@ class Qwen35(Decoder):
         sections = rope.get("mrope_section", [11, 11, 10])
         if not (isinstance(sections, list) and all(type(n) is int and 0 <= n < 2**31 for n in sections)):
             raise rope.invalid("mrope_section", "a list of counts")
-        if rope.real("partial_rotary_factor") > 1:
-            raise rope.invalid("partial_rotary_factor", "at most 1")
         keys = super().hyperparameters() | {
             "ssm.conv_kernel": self.taps,
             "ssm.state_size": self.key_size,
@@ -130,7 +123,7 @@ class Qwen35(Decoder):
             "ssm.time_step_rank": self.value_heads,
             "ssm.inner_size": self.value_heads * self.value_size,
             "full_attention_interval": self.period,
-            "rope.dimension_count": int(self.head_size * rope.real("partial_rotary_factor")),
+            "rope.dimension_count": self.rope.rotated(self.head_size),
         }
         keys["rope.dimension_sections"] = [*sections, 0, 0, 0, 0][:4]
         if self.mtp_layers:
@@ -142,19 +135,24 @@ class Qwen35(Decoder):
             yield from super().block_rules(block)
             return
         yield from self.layer(Block(block, f"mtp.layers.{block - self.layers}"))
-        shared = Block(block, "mtp")  # the checkpoint has these once; GGUF, in every MTP block
-        yield shared.weight("nextn.eh_proj", "fc", (self.width, 2 * self.width))
+        yield from self.mtp_rules(Block(block, "mtp"))
+
+    def mtp_rules(self, block: Block) -> Iterator[AnyRule]:
+        """The checkpoint has these once; GGUF, in every MTP block."""
+        yield block.weight("nextn.eh_proj", "fc", (self.width, 2 * self.width))
         for name, module in MTP_NORMS.items():
-            yield shared.weight(f"nextn.{name}", module, (self.width,), *self.norm_steps)
+            yield block.weight(f"nextn.{name}", module, (self.width,), *self.norm_steps)
 
     def attention(self, block: Block) -> Iterator[AnyRule]:
         if block.index < self.layers and (block.index + 1) % self.period:
-            yield from self.delta_net(Block(block.index, f"{block.source}.linear_attn"))
-        else:
-            yield from self.projections(block, gated=True)
-            yield from self.qk_norms(block)
+            return self.delta_net(block.inside("linear_attn"))
+        return self.full_attention(block)
 
-    def delta_net(self, block: Block) -> Iterator[Rule]:
+    def full_attention(self, block: Block) -> Iterator[AnyRule]:
+        yield from self.projections(block, gated=True)
+        yield from self.qk_norms(block)
+
+    def delta_net(self, block: Block) -> Iterator[AnyRule]:
         # transformers keeps the value heads of one key head together; llama.cpp cycles through the key heads.
         groups = (self.key_heads, self.value_heads // self.key_heads)
         qk, values = 2 * self.key_heads * self.key_size, self.value_heads * self.value_size
@@ -165,15 +163,10 @@ class Qwen35(Decoder):
         yield block.weight("attn_gate", "in_proj_z", (values, self.width), Regroup(*groups, self.value_size))
         yield block.weight("ssm_alpha", "in_proj_a", (self.value_heads, self.width), per_head)
         yield block.weight("ssm_beta", "in_proj_b", (self.value_heads, self.width), per_head)
-        yield block.weight("ssm_conv1d", "conv1d", (qk + values, 1, self.taps), DropMiddleAxis(), after_qk)
+        yield block.kernel("ssm_conv1d", "conv1d", qk + values, self.taps, after_qk)
         yield block.weight("ssm_norm", "norm", (self.value_size,))
         yield block.weight(
             "ssm_out", "out_proj", (self.width, values), Regroup(*groups, self.value_size, axis=1)
         )
-        yield Rule(block.name("ssm_dt.bias"), f"{block.source}.dt_bias", (self.value_heads,), (per_head,))
-        yield Rule(
-            block.name("ssm_a"), f"{block.source}.A_log", (self.value_heads,), (per_head, NegatedExp())
-        )
-
-
-ARCHITECTURE = Qwen35
+        yield block.plain("ssm_dt.bias", "dt_bias", (self.value_heads,), per_head)
+        yield block.plain("ssm_a", "A_log", (self.value_heads,), per_head, Exp(-1))

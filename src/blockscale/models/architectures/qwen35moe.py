@@ -11,12 +11,11 @@ from blockscale.models.ops import Ops, Sublayer, Value
 
 
 class Qwen35MoeNetwork(Qwen35Network):
-    def feed_forward(self, ops: Ops, at: Sublayer, x: Value) -> Value:
-        normed = self.norm(ops, x, f"{at.block}.{self.ffn_norm}")
-        x = ops.add(x, self.mixture(ops, at, normed))
-        shared = self.gated_ffn(ops, at, normed, suffix="_shexp")
-        gate = self.linear(ops, normed, f"{at.block}.ffn_gate_inp_shexp", 1)
-        return ops.add(x, ops.gate(shared, gate, "sigmoid"))
+    has_shared_expert = True
+
+    def shared_expert(self, ops: Ops, at: Sublayer, x: Value) -> Value:
+        shared = super().shared_expert(ops, at, x)
+        return ops.gate(shared, self.linear(ops, x, f"{at.block}.ffn_gate_inp_shexp", 1), "sigmoid")
 
 
 class Qwen35Moe(Qwen35):
@@ -52,6 +51,3 @@ class Qwen35Moe(Qwen35):
         yield from self.routed_ffn(block, "mlp", self.expert_size)
         yield from self.gated_ffn(block, "mlp.shared_expert", self.shared_size, "_shexp")
         yield block.weight("ffn_gate_inp_shexp", "mlp.shared_expert_gate", (1, self.width))
-
-
-ARCHITECTURE = Qwen35Moe

@@ -44,6 +44,3 @@ class Qwen3Moe(Qwen3):
 
     def feed_forward(self, block: Block) -> Iterator[AnyRule]:
         return self.routed_ffn(block, "mlp", self.expert_size)
-
-
-ARCHITECTURE = Qwen3Moe

@@ -9,8 +9,15 @@ from blockscale.files.checkpoint_text import read_json
 from blockscale.files.safetensors.checkpoint import CONFIG
 
 FLOAT32_MAX = 3.4e38
-# Where transformers tells a null from an absent key: as many as the heads, no window, and false.
-_NULL_MEANS_SOMETHING = ("num_key_value_heads", "sliding_window", "truncate")
+# Where transformers tells a null from an absent key: as many as the heads, false, or none at all.
+_NULL_MEANS_SOMETHING = (
+    "num_key_value_heads",
+    "sliding_window",
+    "truncate",
+    "q_lora_rank",
+    "norm_topk_prob",
+    "block_ffn_dim_multiplier",
+)
 # What a multimodal model's top level says about its language model.
 _SHARED_WITH_TEXT = (
     *("model_type", "architectures", "auto_map", "quantization_config", "quantization", "is_causal"),

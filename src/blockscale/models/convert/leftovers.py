@@ -1,6 +1,7 @@
 """Checkpoint tensors that no rule took. Each is either announced or an error."""
 
 import re
+from collections.abc import Iterable
 
 from blockscale.errors import BlockscaleError
 from blockscale.models.convert.config import Config
@@ -10,7 +11,7 @@ from blockscale.words import some_of
 BLOCK = r"(layers|h)\."
 # The first pattern that matches a name gives its note.
 REASONS = {
-    r"(visual|vision_\w+|audio_\w+|multi_modal_projector)\.": (
+    r"(visual|vision_\w+|audio_\w+|embed_(vision|audio)|multi_modal_projector)\.": (
         "left out the vision or audio tower ({}), which llama.cpp loads from a separate, unquantized mmproj "
         "file; make that with llama.cpp's convert_hf_to_gguf.py --mmproj, or download one for this model"
     ),
@@ -18,7 +19,7 @@ REASONS = {
         "left out buffers that are not weights ({})"
     ),
 }
-MTP_DROPPED = {r"mtp\.": "left out the MTP head ({})"}
+MTP_DROPPED = "left out the MTP head ({})"
 MTP_ONLY = {BLOCK: "left out the main model's blocks ({}): this is a draft file for use beside that model"}
 OUTSIDE = {
     rf"(?!{BLOCK}|(mtp|lm_head|embed_tokens|wte|norm|ln_f)\.)": (
@@ -28,12 +29,19 @@ OUTSIDE = {
 _PART_OF_A_WEIGHT = re.compile(r"(scale|scales|scale_inv|zero_point|biases)$")
 
 
+def mtp_blocks(names: Iterable[str]) -> set[str]:
+    """Their prefixes. They are under a name of their own, or follow the model's layers."""
+    matches = (re.match(r"mtp\.layers\.[^.]*|layers\.\d+\.(?=eh_proj\.)", unwrapped(name)) for name in names)
+    return {match[0] for match in matches if match}
+
+
 def account_for_leftovers(
     weights: CheckpointWeights, config: Config, *, has_mtp: bool, has_blocks: bool
 ) -> tuple[list[str], list[str]]:
     """The notes and the warnings."""
-    reasons = REASONS | ({} if has_mtp else MTP_DROPPED) | ({} if has_blocks else MTP_ONLY) | OUTSIDE
     names = weights.left_over()
+    mtp = {} if has_mtp else {"|".join(map(re.escape, ["mtp.", *mtp_blocks(names)])): MTP_DROPPED}
+    reasons = REASONS | mtp | ({} if has_blocks else MTP_ONLY) | OUTSIDE
     notes, warnings = [], []
     for pattern, note in reasons.items():
         matching = {name for name in names if re.match(pattern, unwrapped(name))}

@@ -1,22 +1,23 @@
 """Rotary position settings, in the layouts of transformers 4 and 5."""
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 
 from blockscale.models.convert.base import Hyperparameters
 from blockscale.models.convert.config import Config
+from blockscale.models.rotation import YARN_TURNS
 
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
-# llama.cpp's converter writes these. Its runtime, like ours, reads them for none of our architectures.
+# llama.cpp's converter writes these. Its runtime, like ours, reads them for few architectures.
 _YARN_KEYS = {
     "extrapolation_factor": "yarn_ext_factor",
     "attn_factor": "yarn_attn_factor",
     "beta_fast": "yarn_beta_fast",
     "beta_slow": "yarn_beta_slow",
 }
-_YARN_BETAS = {"beta_fast": 32, "beta_slow": 1}
 _YARN_UNUSED_BY_TRANSFORMERS = ("attn_factor", "extrapolation_factor")
 # What stays the same however positions are stretched.
 _UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section")
@@ -25,7 +26,9 @@ _UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section")
 class Rope:
     """Those of the full-attention layers."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, yarn_keys: Collection[str] = ()) -> None:
+        """`yarn_keys` are those that the network obeys."""
+        self._yarn_keys = yarn_keys
         own, scaling = config.section("rope_parameters"), config.section("rope_scaling")
         top_level = {key: config.values.get(key) for key in _UNSCALED_KEYS}
         self.warnings: list[str] = []
@@ -64,6 +67,8 @@ class Rope:
                 for given, key in _YARN_KEYS.items()
                 if rope.get(given)
             }
+            if "truncate" in self._yarn_keys and "truncate" in rope.values:
+                keys["rope.scaling.yarn_truncate"] = rope.flag("truncate")
             if self.extra_gain != 1:
                 keys["rope.scaling.attn_factor"] = self.extra_gain
         return keys
@@ -87,10 +92,14 @@ class Rope:
             notes.append(f"GGUF has no dynamic rope scaling: keep contexts within {self.context} tokens")
         if self.kind != "yarn":
             return notes
-        tuned = [key for key, usual in _YARN_BETAS.items() if (rope.get(key) or usual) != usual]
+        tuned = [key for key, usual in YARN_TURNS.items() if (rope.get(key) or usual) != usual]
         if not rope.get("truncate", "truncate" not in rope.values):
             tuned.append("truncate")
-        if tuned:
+        if "truncate" in tuned and "truncate" in self._yarn_keys:
+            notes.append(
+                "llama.cpp ignores YaRN's truncate, so its results differ a little from transformers'"
+            )
+        if tuned := [key for key in tuned if key not in self._yarn_keys]:
             notes.append(
                 f"llama.cpp does not take YaRN's {', '.join(tuned)} from the file, and nor does blockscale: "
                 "results differ from transformers'"
@@ -100,6 +109,9 @@ class Rope:
         if self.context != self._trained:
             notes.append(f"YaRN stretches the context length from {self._trained} to {self.context} tokens")
         return notes
+
+    def rotated(self, head_size: int) -> int:
+        return rotated_part(self.settings, head_size)
 
     def llama3_divisors(self, head_size: int) -> np.ndarray:
         """Long waves are slowed by `factor`, short ones are left alone, and those between are blended."""
@@ -119,6 +131,15 @@ class Rope:
     def _factor(self) -> float:
         implied = self._trained / self._original_context if self.kind == "yarn" else None
         return self.settings.real("factor", implied)
+
+
+def rotated_part(rope: Config, head_size: int) -> int:
+    size = int(head_size * rope.real("partial_rotary_factor", 1))
+    if size % 2 or not 0 < size <= head_size:
+        raise rope.invalid(
+            "partial_rotary_factor", f"at most 1, and leave an even part of {head_size} entries"
+        )
+    return size
 
 
 def _lost_in_transformers(ours: Config, theirs: Config) -> list[str]:

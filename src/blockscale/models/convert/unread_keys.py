@@ -9,6 +9,7 @@ from blockscale.models.convert.base import Architecture
 from blockscale.models.convert.config import Config
 from blockscale.words import some_of
 
+MTP_KEYS = ("mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_layers")
 _HARMLESS = re.compile(
     "|".join(
         (
@@ -17,8 +18,8 @@ _HARMLESS = re.compile(
             r"|.*_implementation|use_flash_att.*|unsloth_.*|transformers\.js_config|is_llama_config|use_bfloat16"
             r"|transformers_weights|torchscript|tokenizer_class|prefix|cache_implementation|keys_to_ignore_at_inference",
             # Training.
-            r".*dropout.*|.*_pdrop|initializer_.*|gradient_checkpointing|pretraining_tp|router_aux_loss_coef"
-            r"|router_jitter_noise|tf_legacy_loss|ignore_index|finetuning_task|task_specific_params",
+            r".*dropout.*|.*_pdrop|initializer_.*|gradient_checkpointing|pretraining_tp|router_aux_loss_coef|aux_loss_alpha|seq_aux"
+            r"|init_method|mtp_loss_scaling_factor|router_jitter_noise|tf_legacy_loss|ignore_index|finetuning_task|task_specific_params",
             # What a call returns, and heads that a language model does not have.
             r"output_(attentions|hidden_states|router_logits|scores|past)|return_dict.*|use_cache"
             r"|chunk_size_feed_forward|id2label|label2id|num_labels|problem_type|is_decoder"
@@ -27,6 +28,8 @@ _HARMLESS = re.compile(
             r"m(ax|in)_length|do_sample|early_stopping|num_beam.*|num_return_sequences|temperature|top_[kp]"
             r"|typical_p|.*_penalty|.*no_repeat_ngram_size|bad_words_ids|.*suppress_tokens"
             r"|remove_invalid_values|.*_token_(id|index)",
+            # The weights say whether there is an MTP head.
+            *MTP_KEYS,
             # Towers, which are left out with a note.
             r"(vision|image|video|audio|mm|projector|multimodal|spatial_merge)_.*|language_model_only",
         )
@@ -46,6 +49,9 @@ _IDLE = {
     "use_mrope": False,
     "use_sliding_window": False,
     "partial_rotary_factor": 1,
+    "norm_topk_prob": False,
+    "moe_layer_freq": 1,
+    "ep_size": 1,
 }
 # transformers obeys these in any architecture, and a GGUF cannot.
 _NOT_OBEYED = {
@@ -54,9 +60,9 @@ _NOT_OBEYED = {
 }
 
 
-def refuse_unobeyed_keys(config: Config) -> None:
+def refuse_unobeyed_keys(config: Config, architecture: type[Architecture]) -> None:
     for key, meaning in _NOT_OBEYED.items():
-        if config.get(key):
+        if config.get(key) and not (key == "per_layer_config" and architecture.reads_per_layer_config):
             raise BlockscaleError(f"{config.path}: {key} {meaning}")
 
 

@@ -142,4 +142,4 @@ def _qwen35(file: _Translation) -> None:
             file.changed.append("ssm_dt")
 
 
-_TRANSLATORS = {"gemma3": _gemma3, "qwen35": _qwen35, "qwen35moe": _qwen35}
+_TRANSLATORS = {"gemma3": _gemma3, "qwen35": _qwen35, "qwen35moe": _qwen35, "qwen4exp": _qwen35}

@@ -18,6 +18,7 @@ _PER_BLOCK_KEYS = (
     "attention.sliding_window_pattern",
     "attention.recurrent_layers",
     "attention.rope_pattern",
+    "attention.compress_ratios",
     "swiglu_clamp_exp",
     "swiglu_clamp_shexp",
 )

@@ -6,8 +6,10 @@ from blockscale.files.gguf.dialects import ROCMFPX111
 from blockscale.files.gguf.tensor_lists import ROTATION_PREFIX, is_rotated
 from blockscale.files.model import Model
 from blockscale.formats import FORK_FORMATS, Q2_0_ROCMFPX, Q6_0_ROCMFPX, Q8_0_ROCMFPX, BlockFormat
+from blockscale.models.blocks import architecture_of, mtp_layers
 from blockscale.planning.plan import Decider, PlannedTensor
 from blockscale.planning.presets import Preset
+from blockscale.planning.runtimes import THE_FORK, UNKNOWN_TO_THE_FORK, WITHOUT_MTP_IN_THE_FORK
 from blockscale.words import some_of
 
 Tensors = Sequence[PlannedTensor]
@@ -23,11 +25,25 @@ def about_runtimes(model: Model, tensors: Tensors, preset: Preset, ids: str) -> 
         )
     if preset.is_stock and (rocm := sorted({t.format.label for t in tensors if t.format in FORK_FORMATS})):
         yield f"{preset.name} is a stock preset, but stock llama.cpp refuses a file with {some_of(rocm)}"
+    if any(tensor.format in FORK_FORMATS for tensor in tensors):
+        yield from about_the_fork(model)
     if is_rotated(model.metadata):
         yield (
             f"{model.files[0]} has {ROTATION_PREFIX}* keys, which are copied: its matrices need their inputs "
-            "rotated, and a runtime that ignores those keys, as charlie12345/ROCmFPX does, writes nonsense"
+            f"rotated, and a runtime that ignores those keys, as {THE_FORK} does, writes nonsense"
         )
+
+
+def about_the_fork(model: Model) -> Iterator[str]:
+    """For a file with ROCm types."""
+    if (architecture := architecture_of(model)) in UNKNOWN_TO_THE_FORK:
+        yield (
+            f"{THE_FORK} does not know the architecture {architecture}, and stock llama.cpp does not know "
+            "the ROCm types, so neither loads this file; unless your fork has both, choose a stock preset, "
+            "such as Q4_0, Q5_K_S or MXFP4_MOE"
+        )
+    elif architecture in WITHOUT_MTP_IN_THE_FORK and mtp_layers(model):
+        yield f"{THE_FORK} does not load a {architecture} that has an MTP head; for that fork, add --mtp drop"
 
 
 def about_plain_rounding(tensors: Tensors, preset: Preset) -> Iterator[str]:
@@ -35,7 +51,7 @@ def about_plain_rounding(tensors: Tensors, preset: Preset) -> Iterator[str]:
     encoded = [tensor for tensor in tensors if not tensor.copied]
     if any(tensor.format == Q6_0_ROCMFPX for tensor in encoded):
         yield (
-            f"{Q6_0_ROCMFPX.label} uses code 32, which charlie12345/ROCmFPX reads wrongly on the CPU "
+            f"{Q6_0_ROCMFPX.label} uses code 32, which {THE_FORK} reads wrongly on the CPU "
             "before its pull request 16, ruining the model; update that fork, or use "
             "`blockscale quantize --calibrate`, which avoids the code"
         )

@@ -13,7 +13,7 @@ from blockscale.planning.gguf.routing import Traits, idle_overrides, route
 from blockscale.planning.gguf.scale_tensors import plan_scales
 from blockscale.planning.gguf.shards import place
 from blockscale.planning.job import Destination, Job, Tensors, requantizing_notes
-from blockscale.planning.plan import PlannedTensor
+from blockscale.planning.plan import Decider, PlannedTensor
 from blockscale.planning.recipe import Recipe
 from blockscale.planning.roles import file_order
 
@@ -61,6 +61,10 @@ class GgufPlanner:
         if not self.calibrated:
             warnings += about_plain_rounding(tensors, recipe.preset)
         notes = *model.notes, *requantizing_notes(model.tensors), *rescaled.notes
+        if any(tensor.decider == Decider.TRAINED_TYPE for tensor in tensors):
+            notes += (
+                "the experts keep the MXFP4 that they were trained in, unless --allow-requantize is given",
+            )
         inputs = [*model.files, *([Path(importance.path)] if importance else []), *self.inputs]
         return Job(
             replace(plan, notes=notes, warnings=tuple(warnings)), rescaled.sources, inputs, matched.vectors

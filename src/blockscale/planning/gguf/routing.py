@@ -8,6 +8,7 @@ from blockscale.errors import BlockscaleError
 from blockscale.files.model import LazyTensor, Model
 from blockscale.formats import (
     F16,
+    MXFP4,
     NVFP4,
     Q3_0_ROCMFPX,
     Q4_0,
@@ -28,6 +29,7 @@ from blockscale.planning.plan import Decider, PlannedTensor
 from blockscale.planning.presets import LayerContext, Preset
 from blockscale.planning.recipe import Override, Recipe, exact_override
 from blockscale.planning.roles import FEED_FORWARD, HEADS, Role, is_eligible, role_of
+from blockscale.planning.runtimes import UNKNOWN_TO_THE_FORK
 
 # For rows that split into blocks of 32 but not into the type's own. All else falls back to F16.
 _FALLBACKS: dict[Format, Format] = {Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0, NVFP4: Q5_0}
@@ -78,7 +80,10 @@ def route(
         # tensors count here too, so that an override changes no tensor but its own.
         layer = seen[role] if role in FEED_FORWARD and traits.experts <= 1 else block_of(tensor.name) or 0
         seen[role] += 1
-        if asked := _asked_for(kept, role, recipe):
+        asked = _asked_for(kept, role, recipe)
+        if (not asked or asked[1] == Decider.PURE) and _keeps_its_trained_type(tensor, traits, recipe):
+            asked = tensor.format, Decider.TRAINED_TYPE
+        if asked:
             wanted, decider = asked
             reason = str(decider)
         else:
@@ -137,12 +142,19 @@ def _asked_for(tensor: PlannedTensor, role: Role, recipe: Recipe) -> tuple[Forma
     return (recipe.preset.base, Decider.PURE) if recipe.pure or recipe.preset.pure else None
 
 
+def _keeps_its_trained_type(tensor: LazyTensor, traits: Traits, recipe: Recipe) -> bool:
+    """gpt-oss has no 16-bit original, so any other type could only lose."""
+    return recipe.keeps_trained_types and traits.architecture == "gpt-oss" and tensor.format == MXFP4
+
+
 def _from_preset(
     tensor: PlannedTensor, role: Role, place: LayerContext, traits: Traits, preset: Preset
 ) -> tuple[Format, str]:
     """A type, and the reason for it."""
     assert preset.base
-    if preset.outside_experts and tensor.matrices == 1:
+    # To the fork, the heads of latent attention are experts too.
+    is_expert = "_exps." in tensor.name if traits.architecture in UNKNOWN_TO_THE_FORK else tensor.matrices > 1
+    if preset.outside_experts and not is_expert:
         return preset.outside_experts, "preset: not an expert"
     if traits.experts == 8 and role in preset.with_eight_experts:
         return Q8_0, "preset: eight experts"

@@ -5,7 +5,7 @@ from pathlib import Path
 from blockscale.errors import BlockscaleError
 from blockscale.files.hub import resolve_source
 from blockscale.files.safetensors.checkpoint import MODULES
-from blockscale.models.architecture import architecture_for, known_architectures
+from blockscale.models.architecture import architecture_for, known_architectures, names_of
 from blockscale.models.conversion import CheckpointSource, check_checkpoint
 from blockscale.models.convert.config import Config
 from blockscale.models.convert.leftovers import account_for_leftovers
@@ -60,14 +60,16 @@ class LinearCheckpoint(CheckpointSource):
 
 def _check_linear(folder: Path) -> None:
     config = Config.read(folder)
+    known = [architecture for architecture in known_architectures() if architecture.writes_safetensors]
     try:
         kind = architecture_for(config)
     except BlockscaleError:
-        known = ", ".join(architecture.name for architecture in known_architectures())
+        kind = None
+    if kind not in known or not kind:
         raise BlockscaleError(
-            f"{config.path}: the model_type {config.get('model_type')!r:.60} is none of {known}; "
-            "quantize it with llm-compressor"
-        ) from None
+            f"{config.path}: the model_type {config.get('model_type')!r:.60} is none of {names_of(known)}; "
+            "quantize it with llm-compressor" + f", or {USE_GGUF}" * bool(kind)
+        )
     check_checkpoint(folder)
     for rule in kind(config).block_rules(0):
         if isinstance(rule, Rule) and any(isinstance(step, Transpose) for step in rule.steps):
