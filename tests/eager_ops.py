@@ -16,9 +16,12 @@ def by_head(x, size):
     return x.unflatten(-1, (-1, size))
 
 
+def tensors_of(model):
+    return {own.name: torch.tensor(read_floats(own, 0, own.rows)) for own in model.tensors}
+
+
 def logits_of(model, tokens):
-    tensors = {own.name: torch.tensor(read_floats(own, 0, own.rows)) for own in model.tensors}
-    return EagerOps(tensors, tokens).run(network_for(model)).numpy()
+    return EagerOps(tensors_of(model), tokens).run(network_for(model)).numpy()
 
 
 class EagerOps:

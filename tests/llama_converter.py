@@ -1,4 +1,4 @@
-"""llama.cpp's own converter. It has its own `gguf` package, so it runs in a process that is kept for reuse."""
+"""llama.cpp's converter. It has its own `gguf` package, so it runs in another process, which is reused."""
 
 import functools
 import json

@@ -15,6 +15,9 @@ int main(int argc, char **argv) {
     llama_backend_init();
     struct llama_model_params model_params = llama_model_default_params();
     model_params.n_gpu_layers = 0;
+#if RECENT
+    model_params.load_mtp = mtp;
+#endif
     struct llama_model *model = llama_model_load_from_file(argv[1], model_params);
     if (!model) return 1;
 
@@ -28,7 +31,7 @@ int main(int argc, char **argv) {
     struct llama_context *context = llama_init_from_model(model, params);
     if (!context) return 2;
 
-    const size_t width = llama_model_n_embd(model);
+    const size_t width = llama_model_n_embd_out(model);
     struct llama_batch batch = llama_batch_init(count, mtp ? width : 0, 1);
     if (mtp) {
         FILE *hidden = fopen(argv[3], "rb");

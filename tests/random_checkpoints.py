@@ -43,6 +43,8 @@ def drawn_value(rng, key, kind, now, layers):
         return rng.choices(rng.sample(LAYER_KINDS, 2), k=layers)
     if "None" in kinds and rng.random() < 0.2:
         return None
+    if isinstance(now, list | tuple) and now:
+        return [drawn_value(rng, "", None, own, layers) if rng.random() < 0.5 else own for own in now]
     if "bool" in kinds:
         return rng.random() < 0.5 if now is None else not now
     if "float" in kinds:

@@ -60,7 +60,7 @@ GRANITE = DECODER | {"embedding_multiplier": 3.0, "attention_multiplier": 0.1}
 GRANITE |= {"residual_multiplier": 0.6, "logits_scaling": 1.7}
 GRANITE_MOE = GRANITE | {"num_local_experts": 5, "intermediate_size": 32}
 GRANITE_HYBRID = GRANITE_MOE | {"shared_intermediate_size": 96, "layer_types": ["mamba", "attention"]}
-GRANITE_HYBRID |= {"mamba_n_heads": 8, "mamba_n_groups": 2, "mamba_d_state": 24, "mamba_chunk_size": 16}
+GRANITE_HYBRID |= {"mamba_n_heads": 8, "mamba_n_groups": 2, "mamba_d_state": 32, "mamba_chunk_size": 16}
 QWEN4 = QWEN35_MOE | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 QWEN4 |= {"hc_count": 3, "hc_lowrank": 32, "output_gate_type": "sigmoid", "rms_norm_eps": 1e-6}
 QWEN4 |= {"indexer_n_heads": 12, "indexer_kv_heads": 1, "indexer_head_dim": 24, "indexer_budget": 12}
@@ -230,6 +230,12 @@ MODELS = {
 NEWER = list(MODELS)[list(MODELS).index("granite") :]
 
 
+# One for each kind of layer among them, and those of these that may have an MTP head.
+FAMILIES = ["granitehybrid", "qwen4exp", "gemma4", "gemma4-moe", "muse-glimmer-vision", "laguna", "gpt-oss"]
+FAMILIES += ["deepseek3", "glm4moe", "lfm2moe", "bailing-flash"]
+WITH_MTP = ["qwen4exp", "glm4moe", "glm4moe-lite", "bailing-flash"]
+
+
 def randomize(module, seed=0):
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
@@ -286,6 +292,45 @@ def edit_weights(folder, changes):
 def values_of(model):
     """A converted model's tensors by name, as float32."""
     return {t.name: t.read(0, t.rows).astype(np.float32).reshape(t.shape) for t in model.tensors}
+
+
+def add_mtp_head(folder):
+    """To a family that transformers has no head for: a copy of the last layer, and random tensors around it."""
+    config, stored = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+    last, width, generator = config["num_hidden_layers"] - 1, config["hidden_size"], torch.manual_seed(1)
+    if is_qwen := "hc_count" in config:
+        prefix, moves = (
+            "mtp.",
+            {f"layers.{last}.": "layers.0.", "hyper_connection_mixer.": "hyper_connection_mixer."},
+        )
+        shapes = {
+            "fc_embedding": (width, width),
+            "fc_hidden": (width, width),
+            "pre_fc_norm_embedding": (width,),
+        }
+        shapes["pre_fc_norm_hidden"] = (config["hc_count"] * width,)
+    else:
+        prefix, moves = f"model.layers.{last + 1}.", {f"layers.{last}.": ""}
+        shapes = {"eh_proj": (width, 2 * width), "enorm": (width,), "hnorm": (width,)}
+        if config["model_type"] == "bailing_hybrid":
+            shapes["final_layernorm"] = (width,)
+        else:
+            shapes |= {"shared_head.norm": (width,), "embed_tokens": (VOCABULARY, width)}
+            shapes["shared_head.head"] = VOCABULARY, width
+    added = {
+        prefix + new + name.partition(old)[2]: x
+        for old, new in moves.items()
+        for name, x in stored.items()
+        if old in name
+    }
+    for name, shape in shapes.items():
+        noise = torch.randn(shape, generator=generator)
+        noise = noise * shape[-1] ** -0.5 if len(shape) > 1 else 0.3 * noise + (not is_qwen)
+        added[f"{prefix}{name}.weight"] = noise.to(stored["lm_head.weight"].dtype)
+    edit_weights(folder, added)
+    edit_json(
+        folder / "config.json", **{"mtp_num_hidden_layers" if is_qwen else "num_nextn_predict_layers": 1}
+    )
 
 
 def assert_same_tensors(actual, expected):

@@ -6,7 +6,7 @@ import torch
 from calibrating import calibrate, tiny_gguf, write_text
 from random_sublayers import TOKENS as FEW_TOKENS
 from random_sublayers import RandomModel
-from tiny_models import MODELS, TOKENS, edit_weights, reference_logits, save_tiny_model
+from tiny_models import FAMILIES, MODELS, TOKENS, edit_weights, reference_logits, save_tiny_model
 
 import blockscale
 from blockscale.array_api import on_host
@@ -50,7 +50,7 @@ def test_logits_are_those_of_transformers(name, device, tmp_path):
     assert_close(logits_of(Runner(open_model(tmp_path), device), CHUNKS), expected, FLOAT32)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3", "gpt2", "qwen35"])
+@pytest.mark.parametrize("name", ["llama", "gemma3", "gpt2", "qwen35", *FAMILIES])
 def test_a_session_goes_on_from_its_caches(name, device, tmp_path):
     model, prompts = save_tiny_model(name, tmp_path), (TOKENS[:7], TOKENS[10:], TOKENS[3:5])
     engine = Engine(open_model(tmp_path), device)

@@ -2,11 +2,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
+from eager_ops import logits_of
 from tiny_models import MODELS, TOKENS, reference_logits, save_tiny_model
 
 from blockscale.array_api import on_host
 from blockscale.backends.choice import open_device
-from blockscale.backends.cpu.device import Cpu
 from blockscale.backends.runner import Runner
 from blockscale.backends.tensors import read_floats
 from blockscale.calibration.fitting.folding import run_and_fold
@@ -17,7 +17,6 @@ from blockscale.formats import BLOCK_FORMATS, Q4_0, Q6_0_ROCMFPX, Q8_0
 from blockscale.formats.uniform import UniformFormat
 from blockscale.models.source import open_model
 from blockscale.progress import Observer
-from blockscale.runtime.engine import Engine
 
 
 @pytest.fixture(params=["cpu", "torch"])
@@ -35,7 +34,17 @@ def rounded_on(device, weights, fmt, x=None):
     return on_host(data), loss, factor
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if "vision" not in name])
+# What these matrices read is not proportional to any tensor's rows, or is also read by something else.
+UNFOLDABLE = {
+    "gpt2": {"ffn_down"},
+    "gpt-oss": {"ffn_down_exps"},
+    "gemma4": {"attn_output", "inp_gate", "proj"},
+    "bailing-flash": {"attn_k_b", "attn_v_b", "attn_output", "ffn_down_exps", "ffn_down_shexp"},
+    **{start: {"attn_k_b", "attn_v_b", "attn_output"} for start in ("deepseek", "glm4moe-lite", "bailing")},
+}
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if "vision" not in name or "muse" in name])
 def test_folding_changes_the_weights_and_not_the_function(name, device, tmp_path):
     expected = reference_logits(save_tiny_model(name, tmp_path))
     model = open_model(tmp_path)
@@ -46,16 +55,17 @@ def test_folding_changes_the_weights_and_not_the_function(name, device, tmp_path
     ):
         after, changed = run_and_fold(trace, streams)
         streams.arrays = after.arrays
-        # Nothing passes through GPT-2's activation unchanged.
-        unfolded = {matrix.name for matrix in trace.matrices} - set(changed)
-        assert unfolded <= ({f"{trace.sublayer.block}.ffn_down.weight"} if name == "gpt2" else set())
-        assert any(own.endswith("norm.weight") for own in changed)
+        unfolded = {matrix.name.split(".")[-2] for matrix in trace.matrices if matrix.name not in changed}
+        # In Qwen4-Exp, most read a gated sum of several streams.
+        assert name == "qwen4exp" or unfolded <= next(
+            (own for start, own in UNFOLDABLE.items() if name.startswith(start)), set()
+        )
         for own in (name for name in changed if name.endswith("weight")):
             old, new = (read_floats(t, 0, t.rows) for t in (before[own], tensors[own]))
             assert not np.allclose(old, new, rtol=0.01), own
-    engine = Engine(replace(model, tensors=list(tensors.values())), Cpu(1))
-    found = engine.logits(engine.session(len(TOKENS)).feed(TOKENS))
-    np.testing.assert_allclose(found, expected, atol=0.01 * expected.std())
+    assert any(tensors[own] is not before[own] for own in before if own.endswith("norm.weight"))
+    found = logits_of(replace(model, tensors=list(tensors.values())), TOKENS)
+    np.testing.assert_allclose(found, expected, atol=2e-4 * expected.std())
 
 
 @pytest.mark.parametrize("fmt", BLOCK_FORMATS, ids=lambda fmt: fmt.name)

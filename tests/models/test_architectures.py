@@ -51,7 +51,7 @@ def test_every_architecture_has_a_tiny_model():
 
 @pytest.mark.parametrize("name", MODELS)
 def test_logits(name, tmp_path):
-    """This llama.cpp is about as old as the fork. test_recent_llama_cpp.py has the families that both lack."""
+    """This llama.cpp is about as old as the fork. A recent one judges the families that both lack."""
     model, gguf = save_tiny_model(name, tmp_path), to_gguf(tmp_path, tmp_path)
     if architecture_of(read_gguf(gguf)) not in UNKNOWN_TO_THE_FORK:
         assert_logits_agree(llama_logits(gguf, TOKENS), reference_logits(model), name)

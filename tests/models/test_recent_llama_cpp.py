@@ -5,14 +5,31 @@ import json
 import numpy as np
 import pytest
 import torch
-from eager_ops import logits_of
+from calibrating import write_text
+from eager_ops import EagerOps, logits_of, tensors_of
 from llama_converter import llama_convert
 from llama_logits import llama_logits
-from tiny_models import MODELS, NEWER, TOKENS, VOCABULARY, reference_logits, save_tiny_model, tiny_model
+from safetensors.torch import load_file
+from tiny_models import (
+    MODELS,
+    NEWER,
+    TOKENS,
+    VOCABULARY,
+    WITH_MTP,
+    add_mtp_head,
+    edit_json,
+    edit_weights,
+    reference_logits,
+    save_tiny_model,
+    tiny_model,
+)
 from tokenizers import Tokenizer
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import blockscale
 from blockscale.files.gguf.reader import read_gguf
+from blockscale.models.architecture import network_for
+from blockscale.models.ops import Sublayer
 from blockscale.models.source import open_model
 
 
@@ -70,18 +87,85 @@ def assert_close(found, expected, name):
     )
 
 
-@pytest.mark.parametrize("name", NEWER)
-def test_conversion(name, tmp_path):
-    expected = reference_logits(save_as_published(name, tmp_path))
-    options = ["--no-mtp"] * name.startswith("qwen")
-    theirs = llama_convert(tmp_path, tmp_path / "theirs.gguf", "--outtype", "bf16", *options)
-    ours = blockscale.quantize_model(tmp_path, tmp_path / "ours.gguf", "BF16").files[0]
+def assert_converts_alike(folder, *options):
+    """We may write more keys. Gives the converter's file."""
+    theirs = llama_convert(folder, folder / "theirs.gguf", "--outtype", "bf16", *options)
+    ours = blockscale.quantize_model(folder, folder / "ours.gguf", "BF16").files[0]
     assert_same_tensors(read_gguf(ours), read_gguf(theirs))
     found, wanted = (hyperparameters(read_gguf(own)) for own in (ours, theirs))
     assert {key: own for key, own in wanted.items() if found.get(key) != own} == {}
+    return theirs
 
-    model = open_model(theirs)
+
+@pytest.mark.parametrize("name", NEWER)
+def test_conversion(name, tmp_path):
+    expected = reference_logits(save_as_published(name, tmp_path))
+    model = open_model(assert_converts_alike(tmp_path, *["--no-mtp"] * name.startswith("qwen")))
     assert model.warnings == []
     assert_close(logits_of(model, TOKENS), expected, "")
     exact = blockscale.quantize_model(tmp_path, tmp_path / "exact.gguf", "F32").files[0]
     assert_close(llama_logits(exact, TOKENS, recent=True), expected, name)
+
+
+@pytest.mark.parametrize("name", WITH_MTP)
+def test_mtp_heads(name, tmp_path):
+    """Calibration runs a head up to its last norm, which is added here."""
+    save_as_published(name, tmp_path)
+    add_mtp_head(tmp_path)
+    assert_converts_alike(tmp_path)
+    model = open_model(gguf := blockscale.quantize_model(tmp_path, tmp_path / "exact.gguf", "F32").files[0])
+    network, ops = network_for(model), EagerOps(tensors_of(model), TOKENS)
+    at = Sublayer(None, network.layers)
+    hidden = torch.randn(len(TOKENS), 64 * getattr(network, "streams", 1), generator=torch.manual_seed(0))
+    x, given = (None, hidden) if name == "qwen4exp" else (hidden,), hidden
+    if name != "qwen4exp":
+        given = network.norm(ops, hidden, "output_norm")
+    for sublayer in network.mtp_sublayers(at.layer):
+        x = sublayer(ops, *x)
+    if name == "qwen4exp":
+        normed = network.norm_runs(ops, *x, f"{at.block}.nextn.hc_head_norm", network.streams)
+        low = network.linear(ops, normed, f"{at.block}.nextn.hc_head_down")
+        found = network.logits(ops, network.mix(ops, normed, low, f"{at.block}.nextn.hc_head"))
+    elif name.startswith("glm"):
+        normed = network.norm(ops, *x, f"{at.block}.nextn.shared_head_norm")
+        found = network.linear(ops, normed, f"{at.block}.nextn.shared_head_head")
+    else:
+        found = network.logits(ops, network.norm(ops, *x, f"{at.block}.layer_output_norm"))
+    assert_close(found.numpy(), llama_logits(gguf, TOKENS, given, recent=True), name)
+    assert open_model(tmp_path, mtp="drop").warnings == []
+
+
+@pytest.mark.parametrize("name", ["granite", "gemma4", "glm4moe", "deepseek3"])
+def test_files_with_merged_matrices_run(name, tmp_path):
+    expected = reference_logits(save_as_published(name, tmp_path))
+    merged = llama_convert(
+        tmp_path, tmp_path / "merged.gguf", "--fuse-gate-up-exps" if "deep" in name else "--fuse-qkv"
+    )
+    model = open_model(merged)
+    assert any(".attn_qkv." in own.name or ".ffn_gate_up_exps." in own.name for own in model.tensors)
+    assert_close(logits_of(model, TOKENS), expected, "")
+
+
+def test_gpt_oss_keeps_its_mxfp4(tmp_path):
+    save_as_published("gpt-oss", tmp_path)
+    unpacked, changes, generator = tiny_model("gpt-oss"), {}, torch.manual_seed(0)
+    unpacked.load_state_dict(stored := load_file(tmp_path / "model.safetensors"))
+    for name in [name for name in stored if name.endswith("_proj")]:
+        experts, columns, rows = stored[name].shape
+        blocks = torch.randint(256, (experts, rows, columns // 32, 16), generator=generator).byte()
+        scales = torch.randint(122, 125, blocks.shape[:-1], generator=generator).byte()
+        changes |= {name: None, f"{name}_blocks": blocks, f"{name}_scales": scales}
+        unpacked.get_parameter(name).data = convert_moe_packed_tensors(blocks, scales).float()
+    edit_weights(tmp_path, changes)
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"})
+    assert_converts_alike(tmp_path)
+    assert_close(logits_of(open_model(tmp_path), TOKENS), reference_logits(unpacked), "")
+
+    def experts_of(source, **options):
+        result = blockscale.quantize_model(source, tmp_path / "out.gguf", force=True, **options)
+        return {own.format.label for own in read_gguf(result.files[0]).tensors if "_exps.w" in own.name}
+
+    text = {"calibration_text": write_text(tmp_path), "calibration_tokens": 256}
+    assert experts_of(tmp_path) == experts_of(tmp_path / "theirs.gguf", pure=True) == {"MXFP4"}
+    assert experts_of(tmp_path, target_bpw=8, **text) == {"MXFP4"}
+    assert experts_of(tmp_path, pure=True, allow_requantize=True, calibrate=True, **text) == {"Q4_0_ROCMFP4"}

@@ -35,7 +35,7 @@ def test_eager_torch_gives_transformers_logits_and_gradients(name, tmp_path):
     structure = Structure(network_for(model))
     nodes = [node for trace in (structure.embedding, *structure.body, structure.head) for node in trace.nodes]
     traced = {parameter.name for node in nodes for parameter in node.parameters}
-    assert traced == tensors.keys() - {"rope_freqs.weight"}
+    assert traced == {own for own in tensors if not own.endswith(("rope_freqs.weight", "_exps.scale"))}
 
 
 def test_any_scales_may_be_folded_where_the_tracer_allows():
@@ -48,8 +48,9 @@ def test_any_scales_may_be_folded_where_the_tracer_allows():
             for value, feeds in fold.feeds.items():
                 for matrix in trace.readers[value]:
                     tensors[matrix.name] *= scales[feeds]
-            for name, shape in fold.source.parameters:
-                rows = tensors[name][:, None] if len(shape) == 1 else tensors[name]
+            for name, _ in fold.source.parameters:
+                is_matrix = fold.source.is_product and name == fold.source.parameters[0].name
+                rows = tensors[name] if is_matrix else tensors[name][..., None]
                 rows[..., fold.rows, :] /= scales[:, None]
         np.testing.assert_allclose(
             model.eager(tensors), model.eager(model.tensors), atol=1e-9, err_msg=str(seed)

@@ -42,6 +42,8 @@ def assert_close(logits, expected, share=0.01):
 
 def assert_as_transformers(logits, model, tokens):
     """At every position. Where two experts all but tie, transformers may be made to take the other."""
+    if not len(misses(logits, reference_logits(model, tokens))):
+        return
     swapped, top_k = set(), torch.topk
 
     def choose(shares, count, dim):
@@ -81,6 +83,13 @@ def test_every_architecture(name, tmp_path):
 def test_long_sequences_on_every_path(name, tmp_path, isa):
     model = save_tiny_model(name, tmp_path)
     assert_as_transformers(logits_of(load_engine(tmp_path), LONG), model, LONG)
+
+
+@pytest.mark.parametrize("name", ["granitehybrid", "qwen4exp", "gpt-oss", "bailing-flash"])
+def test_long_sequences_of_the_other_layers_on_every_path(name, tmp_path, isa):
+    """A near tie between experts or blocks may go the other way, in the last layer and so at one position."""
+    expected = reference_logits(save_tiny_model(name, tmp_path), LONG)
+    assert len(misses(logits_of(load_engine(tmp_path), LONG), expected)) <= 3
 
 
 def test_batched_sequences_and_threads_change_nothing(tmp_path):
@@ -171,8 +180,11 @@ def test_the_mtp_head(tmp_path):
 def test_an_overflow_in_a_late_chunk_keeps_the_statistics_so_far(tmp_path):
     model = save_tiny_model("llama", tmp_path)
     embedding = model.model.embed_tokens.weight.detach().clone()
-    embedding[400] = torch.inf
-    edit_weights(tmp_path, {"model.embed_tokens.weight": embedding})
+    gains = model.model.layers[0].input_layernorm.weight.detach().clone()
+    embedding[:, 0], embedding[400, 0], gains[0] = 0, 1, 3e38
+    edit_weights(
+        tmp_path, {"model.embed_tokens.weight": embedding, "model.layers.0.input_layernorm.weight": gains}
+    )
     runner, heard = Runner(open_model(tmp_path), Cpu(2)), Warnings()
     clean = collect_squares(runner, np.array([TOKENS]), heard)
     assert not heard.messages

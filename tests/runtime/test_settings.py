@@ -47,7 +47,8 @@ def loaded(model):
     ("key", "value", "message"),
     [
         ("attention.head_count", HUGE, "has shape"),
-        ("ssm.state_size", HUGE, "has shape"),
+        ("ssm.state_size", HUGE, "at most 1024"),
+        ("ssm.state_size", 32, "has shape"),
         ("ssm.inner_size", HUGE, "has shape"),
         ("expert_count", HUGE, "has shape"),
         ("embedding_length", HUGE, "64 columns"),

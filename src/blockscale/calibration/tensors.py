@@ -24,7 +24,10 @@ def check_weights(tensor: LazyTensor) -> None:
 
 def implausible_vectors(tensors: Iterable[LazyTensor]) -> list[str]:
     """Warnings. A vector is never rounded, so the harm that it does shows in the matrices after it."""
-    peaks = {own.name: largest_magnitude(read_values(own, 0, 1)) for own in tensors if own.rows == 1}
+    vectors = (
+        own for own in tensors if own.rows == 1 and own.name != "rope_freqs.weight"
+    )  # that one divides
+    peaks = {own.name: largest_magnitude(read_values(own, 0, 1)) for own in vectors}
     return [
         f"{name} holds a weight of {peak:.3g}, which may ruin the matrices after it; check the source"
         for name, peak in peaks.items()

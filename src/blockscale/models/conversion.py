@@ -99,7 +99,7 @@ class CheckpointSource:
     def weights_for(self, architecture: Architecture) -> CheckpointWeights:
         """Tied weights may be stored under either name."""
         weights = CheckpointWeights(str(self.folder), self.arrays, self._remedy, architecture.spellings)
-        outer = {rule.name: rule.source for rule in architecture.outer_rules()}
+        outer = {rule.name: next(iter(rule.sources)) for rule in architecture.outer_rules()}
         embedding, head = outer["token_embd.weight"], outer["output.weight"]
         if architecture.is_tied:
             weights.stand_in(embedding, head)

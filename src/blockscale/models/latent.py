@@ -1,4 +1,4 @@
-"""Latent attention: all heads' keys and values are made from one short vector, which is all that is cached."""
+"""Latent attention: all heads' keys and values are made from one short vector, which is what is cached."""
 
 from blockscale.models.network import parts
 from blockscale.models.ops import Cache, KeyValues, Ops, Sublayer, Value
@@ -10,7 +10,7 @@ _LATENT_EPSILON = 1e-6  # transformers', whatever the other norms have
 
 
 class LatentNetwork(SparseNetwork):
-    """The matrix that would make a head's keys multiplies its query instead, and that of its values, its answer.
+    """The matrix for a head's keys multiplies its query instead, and that for its values, its answer.
 
     Older files have the two as one, attn_kv_b, and then every head has its own keys and values.
     """

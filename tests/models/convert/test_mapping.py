@@ -35,11 +35,19 @@ def test_undoing_the_rules_gives_the_checkpoint_back(name, tmp_path):
         key.replace("language_model.", ""): value
         for key, value in load_file(tmp_path / "model.safetensors").items()
     }
+    for key in [key for key in stored if ".shard_0." in key]:
+        shards = [stored.pop(own) for own in sorted(stored) if ".shard_" in own]
+        stored[key.replace(".shard_0", "")] = np.concatenate(shards)
+    stored = {key: value for key, value in stored.items() if value.dtype != np.int64}  # those become keys
+    # transformers gives every output of Ling's the name that only latent attention's has when published.
+    stored = {
+        key.replace(".0.attention.dense", ".0.attention.o_proj"): value for key, value in stored.items()
+    }
     assert restored.keys() == stored.keys()
     for key, expected in stored.items():
         # Adding 1, scaling and exp each round once in float32.
         tolerance = 5e-7 if expected.ndim == 1 else 0
-        np.testing.assert_allclose(restored[key].read_all(), expected, 0, tolerance, err_msg=key, strict=True)
+        np.testing.assert_allclose(restored[key], expected, 0, tolerance, err_msg=key, strict=True)
 
 
 def test_regroup_by_hand():

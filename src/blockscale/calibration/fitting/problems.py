@@ -79,7 +79,7 @@ def _stream_updated_from(trace: Trace, value: Node) -> tuple[int, float] | None:
     """The output to which the value's only matrix makes the sublayer's whole change, and by what factor."""
     for place, output in enumerate(trace.outputs):
         terms = [term for term in (output.operands if output.op == "add" else [output]) if term.op != "input"]
-        if len(terms) == 1 == len(trace.readers[value]):
+        if len(terms) == 1 == len(trace.readers.get(value, ())):
             term, factor = terms[0].arguments if terms[0].op == "scale" else (terms[0], 1.0)
             if (term.op, *term.operands) == ("linear", value):
                 return place, factor

@@ -67,8 +67,8 @@ def selector(size: int, heads: int, rotated: int, neighbours: bool) -> Callable[
         return int(sum_lanes(found))
 
     def select(
-        start: int, stop: int, q: Ptr, turns: Ptr, places: Ptr, block: int, blocks: int, keys: Ptr, count: int,
-        scratch: Ptr, capacity: int, selection: Ptr,
+        start: int, stop: int, q: Ptr, turns: Ptr, places: Ptr, block: int, blocks: int, keys: Ptr,
+        count: int, scratch: Ptr, capacity: int, selection: Ptr,
     ) -> None:  # fmt: skip
         """Tokens start..stop. Each has a byte for each position, and in `scratch` a number for each block."""
         queries = stack(query_floats, F32, 0)

@@ -1,4 +1,4 @@
-"""Ling 3: a mixture of delta nets that forget entry by entry, with gated latent attention in every n-th layer."""
+"""Ling 3: a mixture with delta nets that forget entry by entry, and gated latent attention in some layers."""
 
 import math
 from collections.abc import Iterator
@@ -149,7 +149,8 @@ class BailingHybrid(LatentDecoder):
         config = self.config
         if type(bound := config.get("kda_lower_bound")) not in (int, float) or not -FLOAT32_MAX < bound < 0:
             raise config.invalid("kda_lower_bound", "a negative number")
-        keys = super().hyperparameters() | {
+        keys: Hyperparameters = {
+            **super().hyperparameters(),
             "attention.head_count_kv": list(map(int, self.attends)),
             "attention.value_length": self.scan_size,
             "expert_shared_feed_forward_length": self.shared_size,

@@ -1,4 +1,4 @@
-"""Gemma 4: two sizes of head, shared keys and values, an embedding for each layer, and experts beside the FFN."""
+"""Gemma 4: two sizes of head, shared keys and values, embeddings per layer, and experts beside the FFN."""
 
 import math
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ _MIXTURE_NORMS = {
 
 
 def owners_of_keys(is_sliding: list[bool], sharing: int) -> list[int] | None:
-    """Each of the last layers uses the keys and values of the last earlier one of its kind, if there is one."""
+    """Each of the last layers uses the keys and values of the last earlier one of its kind, if any."""
     owning = len(is_sliding) - sharing
     last = {kind: layer for layer, kind in enumerate(is_sliding[: max(owning, 0)])}
     if set(is_sliding) - last.keys():
@@ -36,7 +36,7 @@ def owners_of_keys(is_sliding: list[bool], sharing: int) -> list[int] | None:
 
 
 class Gemma4Network(SandwichNetwork):
-    """After the residual, its streams are the inputs of the layers to come, if any, and then shared keys and values."""
+    """Its streams are the residual, any inputs of the layers to come, and then shared keys and values."""
 
     activation = "gelu"
 
@@ -195,7 +195,7 @@ class Gemma4Unified(Decoder):
         if owners[self.owning :] != assumed or self.owning < 2:
             raise config.invalid(
                 "num_kv_shared_layers",
-                "such that layer_types has a sliding and then a full layer just before the shared ones, for llama.cpp",
+                "such that a sliding and then a full layer come just before the shared ones, for llama.cpp",
             )
 
     def _full_attention_sizes(self) -> tuple[int, int]:
@@ -222,7 +222,8 @@ class Gemma4Unified(Decoder):
         config, local_rope = self.config, self.config.section("rope_parameters").section("sliding_attention")
         config.require("is_causal", True)
         local_rope.require("rope_type", "default")
-        keys = super().hyperparameters() | {
+        keys: Hyperparameters = {
+            **super().hyperparameters(),
             "attention.key_length": self.full_size,
             "attention.value_length": self.full_size,
             "attention.key_length_swa": self.head_size,

@@ -100,7 +100,7 @@ class HybridNetwork(GraniteNetwork):
 class Granite(LlamaLike):
     name = "granite"
     network: ClassVar[type[Network]] = GraniteNetwork
-    model_types = ("granite",)
+    model_types: ClassVar[tuple[str, ...]] = ("granite",)
     defaults = (
         LlamaLike.defaults
         | {"intermediate_size": 11008, "max_position_embeddings": 2048}
@@ -113,7 +113,7 @@ class Granite(LlamaLike):
 
 class GraniteMoe(Granite):
     name = "granitemoe"
-    model_types = ("granitemoe", "granitemoeshared")
+    model_types: ClassVar[tuple[str, ...]] = ("granitemoe", "granitemoeshared")
     defaults = Granite.defaults | {"num_local_experts": 8, "num_experts_per_tok": 2}
     expert_keys = ("num_local_experts",)
     reads_mlx = False  # MLX splits its experts' matrices

@@ -189,7 +189,8 @@ class _Table:
         )
         if table.rows < self.least_rows:
             raise BlockscaleError(
-                f"{weights.source}: {self.module} has only {table.rows} rows, in {len(names)} shards; download it again"
+                f"{weights.source}: {self.module} has only {table.rows} rows, in {len(names)} shards; "
+                "download it again"
             )
         return table
 
@@ -258,7 +259,8 @@ class Qwen4Exp(Qwen35Moe):
         ratios = [0 if (layer + 1) % self.period else block for layer in range(self.layers)] + [
             block
         ] * self.mtp_layers
-        keys = super().hyperparameters() | {
+        keys: Hyperparameters = {
+            **super().hyperparameters(),
             "hyper_connection.count": self.streams,
             "hyper_connection.low_rank": self.rank,
             "attention.indexer.head_count": self.index_heads,

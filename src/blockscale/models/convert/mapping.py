@@ -182,7 +182,8 @@ class Joined:
         return Window(Concatenated(matrices), (arrays[0].matrices, sum(self.sizes), arrays[0].columns))
 
     def to_checkpoint(self, array: LazyArray) -> dict[str, LazyArray]:
-        restored, firsts = {}, np.cumsum([0, *self.sizes])
+        restored: dict[str, LazyArray] = {}
+        firsts = np.cumsum([0, *self.sizes])
         for part, first, end in zip(self.parts, firsts, firsts[1:], strict=False):
             restored |= part.to_checkpoint(Pick(range(first, end), sum(self.sizes), self.axis).apply(array))
         return restored
