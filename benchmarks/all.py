@@ -35,6 +35,7 @@ SUITES = {
     "fork": "{fork}/llama-perplexity {eval} {calibration}",
     "safetensors_quality": f"{SMALL} {{eval}} --calibration-text {{calibration}}",
     "inference": "",
+    "families": "",
     "compute": "",
     "tiling_study": "",
     "microscaling": "",
@@ -90,8 +91,8 @@ def parse_arguments() -> tuple[list[str], dict[str, Path]]:
                 parser.error(f"{suite} needs a file for --{name}-text")
         if "{fork}" in SUITES[suite] and not options.fork:
             parser.error(f"{suite} needs --fork, the folder of a fork's programs; or name other suites")
-    if "inference" in suites and not importlib.util.find_spec("llama_cpp"):
-        parser.error("inference needs its peer: pip install llama-cpp-python")
+    if {"inference", "families"} & {*suites} and not importlib.util.find_spec("llama_cpp"):
+        parser.error("inference and families need their peer: pip install llama-cpp-python")
     return suites, texts | {"fork": options.fork}
 
 

@@ -34,7 +34,7 @@ class Ours:
         self.reset = self.session.reset
 
     def feed(self, tokens: np.ndarray) -> None:
-        self.engine.logits(self.session.feed(tokens)[-1:])
+        self.engine.logits(self.session.prefill(tokens))
 
 
 class Theirs:
@@ -82,7 +82,7 @@ def faster(what: str, own: float, peer: float, target: float) -> tuple:
 def cache_bytes(runner: Ours, tokens: int) -> int:
     """Keys and values in fp16, counting every layer as attention."""
     network = runner.engine.network
-    return tokens * network.layers * 2 * network.kv_heads * network.head_size * 2
+    return tokens * sum(network.kv_heads) * 2 * network.head_size * 2
 
 
 def model_rows(name: str) -> Iterator[tuple]:

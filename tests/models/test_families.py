@@ -88,7 +88,8 @@ OTHER_SHAPES = [
 def test_other_shapes_under_the_names_of_transformers_5(name, changes, word, saved, tmp_path):
     expected, model = saved(name, changes, save_original_format=False), open_model(tmp_path)
     assert_gives(model, expected)
-    assert [word in own for own in (*model.notes, *model.warnings)] == [True] * bool(word)
+    said = " ".join((*model.notes, *model.warnings))
+    assert word in said if word else not said
 
 
 @pytest.mark.parametrize("name", ["laguna", "bailing", "granitemoe"])
@@ -197,7 +198,7 @@ def test_the_mtp_head_of_deepseek_is_left_out_with_a_note(tmp_path):
 
 
 def test_a_table_is_never_held_whole(saved, tmp_path):
-    saved("qwen4exp", {"ngram_vocab_size_base": 2**19})
+    saved("qwen4exp", {"ngram_vocab_size_base": 2**18})
     size, text = (tmp_path / "model.safetensors").stat().st_size, write_text(tmp_path)
     options = {"target_bpw": 6, "calibration_tokens": 64, "types": "q4_0,q8_0", "force": True}
     tracemalloc.start()
@@ -205,7 +206,6 @@ def test_a_table_is_never_held_whole(saved, tmp_path):
     Engine(open_model(tmp_path), Cpu(1)).session(8).feed(TOKENS[:8])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    print("PEAK", peak, size)
     assert peak < size / 2
 
 

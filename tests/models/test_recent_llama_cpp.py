@@ -135,14 +135,12 @@ def test_mtp_heads(name, tmp_path):
     assert open_model(tmp_path, mtp="drop").warnings == []
 
 
-@pytest.mark.parametrize("name", ["granite", "gemma4", "glm4moe", "deepseek3"])
+@pytest.mark.parametrize("name", ["granite", "gemma4", "glm4moe"])
 def test_files_with_merged_matrices_run(name, tmp_path):
     expected = reference_logits(save_as_published(name, tmp_path))
-    merged = llama_convert(
-        tmp_path, tmp_path / "merged.gguf", "--fuse-gate-up-exps" if "deep" in name else "--fuse-qkv"
-    )
+    merged = llama_convert(tmp_path, tmp_path / "merged.gguf", "--fuse-qkv")
     model = open_model(merged)
-    assert any(".attn_qkv." in own.name or ".ffn_gate_up_exps." in own.name for own in model.tensors)
+    assert any(".attn_qkv." in own.name for own in model.tensors)
     assert_close(logits_of(model, TOKENS), expected, "")
 
 

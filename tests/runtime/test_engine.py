@@ -77,6 +77,9 @@ def test_every_architecture(name, tmp_path):
     session.reset()
     parts = [session.feed(TOKENS[:13]), *(session.feed([token]) for token in TOKENS[13:])]
     assert_close(engine.logits(np.concatenate(parts)), whole, 1e-3)
+    session.reset()
+    lasts = [session.prefill(TOKENS[:30]), session.prefill(TOKENS[30:])]
+    assert_close(engine.logits(np.concatenate(lasts)), whole[[29, -1]], 1e-3)
 
 
 @pytest.mark.parametrize("name", ["gemma3-unusual", "qwen35moe"])

@@ -23,7 +23,7 @@ def decode(
         if all(len(own) == 1 for own in new):
             hidden = session.step([own[0] for own in new])
         else:
-            lasts = [session.feed(own, sequence)[-1:] for sequence, own in enumerate(new)]
+            lasts = [session.prefill(own, sequence) for sequence, own in enumerate(new)]
             hidden = namespace(lasts[0]).concat(lasts)
         chosen = {}
         if len(running) < len(hidden):

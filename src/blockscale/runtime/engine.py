@@ -1,7 +1,8 @@
 """A model in memory, and the sessions that run tokens through it."""
 
 import threading
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from blockscale.progress import Observer
 from blockscale.simd.threads import thread_count
 
 _BATCH = 256
-_PASSES_KEPT = 3
+_PASSES_KEPT = 4
 
 
 def load_engine(
@@ -42,6 +43,13 @@ class Engine(Runner):
         self.weights.may_be_rough = True
         self._of_thread = threading.local()
         self.traces = [structure.embedding, *structure.body, structure.to_hidden]
+        # Later traces add nothing to a cache, so of a prompt they need only see the last token.
+        firsts = {
+            cache: place
+            for place, trace in reversed([*enumerate(self.traces)])
+            for cache in trace.sublayer.caches
+        }
+        self.remembering = 1 + max(firsts.values(), default=0)
         matrices = [own for trace in (*structure.body, structure.head) for own in trace.matrices]
         left = sum(tensor.nbytes for tensor in model.tensors)
         observer.started("loading", 0, left)
@@ -70,27 +78,46 @@ class Session:
     def __init__(self, engine: Engine, context: int, sequences: int) -> None:
         self.engine, self.context, self.lengths = engine, context, [0] * sequences
         self._caches = engine.device.caches(engine.traces, sequences, context)
-        self._passes: dict[tuple[int, int], Pass] = {}
+        self._passes: dict[tuple, Pass] = {}
 
     def feed(self, tokens: Sequence[int] | np.ndarray, sequence: int = 0) -> Array:
         """Extend one sequence."""
+        hidden = self.engine.device.stream((len(tokens), *self.engine.traces[-1].outputs[0].shape))
+        for first, (own,) in self._batches(tokens, sequence, len(self.engine.traces)):
+            hidden[first : first + _BATCH] = own
+        return hidden
+
+    def prefill(self, tokens: Sequence[int] | np.ndarray, sequence: int = 0) -> Array:
+        """The same as `feed(tokens)[-1:]`, but sooner."""
+        if len(tokens) <= 1:
+            return self.feed(tokens, sequence)
+        cut = self.engine.remembering
+        [(_, streams)] = deque(self._batches(tokens, sequence, cut), maxlen=1)
+        place = sequence % len(self.lengths), np.array([self.lengths[sequence] - 1])
+        lasts = (own[-1:] for own in streams)
+        return copied(
+            self._run(np.array(tokens[-1:]), *place, 1, range(cut, len(self.engine.traces)), *lasts)[0]
+        )
+
+    def _batches(
+        self, tokens: Sequence[int] | np.ndarray, sequence: int, traces: int
+    ) -> Iterator[tuple[int, list[Array]]]:
+        """Each batch's first token, and its streams after so many traces."""
         ids, start = self.engine.network.checked_tokens(tokens), self.lengths[sequence]
         self._check_room(start + len(ids))
-        hidden = self.engine.device.stream((len(ids), *self.engine.traces[-1].outputs[0].shape))
         for first in range(0, len(ids), _BATCH):
             batch = ids[first : first + _BATCH]
             positions = np.arange(start + first, start + first + len(batch))
-            hidden[first : first + _BATCH] = self._run(
-                batch, sequence % len(self.lengths), positions, len(batch)
-            )
+            streams = self._run(batch, sequence % len(self.lengths), positions, len(batch), range(traces))
             self.lengths[sequence] += len(batch)
-        return hidden
+            yield first, streams
 
     def step(self, tokens: Sequence[int] | np.ndarray) -> Array:
         """Extend every sequence by one token."""
         ids = self.engine.network.checked_tokens(tokens).reshape(len(self.lengths))
         self._check_room(max(self.lengths) + 1)
-        hidden = copied(self._run(ids, np.arange(len(ids)), np.array(self.lengths), 1))
+        whole = range(len(self.engine.traces))
+        hidden = copied(self._run(ids, np.arange(len(ids)), np.array(self.lengths), 1, whole)[0])
         self.lengths = [length + 1 for length in self.lengths]
         return hidden
 
@@ -115,12 +142,17 @@ class Session:
                 f"{length} tokens do not fit the context of {self.context}; choose a longer one"
             )
 
-    def _run(self, ids: np.ndarray, sequences: int | np.ndarray, positions: np.ndarray, run: int) -> Array:
-        key = len(ids), run
+    def _run(
+        self, ids: np.ndarray, sequences: int | np.ndarray, positions: np.ndarray, run: int, part: range,
+        *streams: Array,
+    ) -> list[Array]:  # fmt: skip
+        key = len(ids), run, part
         recorded = self._passes.pop(key, None)
         if recorded is None:
             if len(self._passes) >= _PASSES_KEPT:
                 del self._passes[next(iter(self._passes))]
-            recorded = self.engine.record(self.engine.traces, self._caches, *key)
+            recorded = self.engine.record(
+                self.engine.traces[part.start : part.stop], self._caches, len(ids), run
+            )
         self._passes[key] = recorded  # the most recently used is last
-        return recorded(ids=ids, sequences=sequences, positions=positions)[0]
+        return recorded(*streams, ids=ids, sequences=sequences, positions=positions)

@@ -17,7 +17,7 @@ def tokens_per_second(engine: Engine, count: int, batch: int, repetitions: int) 
         session.reset()
         began = time.perf_counter()
         for start in range(0, count, batch):
-            engine.logits(session.feed(tokens[start : start + batch])[-1:])
+            engine.logits(session.prefill(tokens[start : start + batch]))
         return time.perf_counter() - began
 
     seconds()  # compiles kernels and touches the cache's pages
