@@ -7,24 +7,23 @@ import sys
 from collections.abc import Iterator
 from functools import partial
 
-from inference import PURE, Ours, Theirs, decode_rate, faster, median_rates, prefill_rate
+from inference import PURE, SHORT, Ours, Theirs, faster, median_rates, prefill_rate, stepping_rate
 from measuring import TARGET_HEADER, print_table
 from synthetic import FAMILIES, gguf
 
-PROMPT, ROUNDS = 512, 5
+PROMPT, PROMPTS = 512, 3
+# Decoding is bound by memory, whose speed drifts on a shared machine: so the two take many short turns.
+STEPS, TURNS = 8, 25
 
 
 def rows(name: str) -> Iterator[tuple]:
     runners = [kind(gguf(name, "Q4_0", **PURE)) for kind in (Ours, Theirs)]
-    for what, measure in (
-        ("decode", decode_rate),
-        (f"prefill {PROMPT}", partial(prefill_rate, count=PROMPT)),
-    ):
-        for runner in runners:
-            measure(runner)
-        yield faster(
-            f"{name}, {what}", *median_rates([partial(measure, own) for own in runners], ROUNDS), 1.0
-        )
+    for runner in runners:
+        prefill_rate(runner, SHORT)
+    decoding = [partial(stepping_rate, runner, STEPS) for runner in runners]
+    yield faster(f"{name}, decode", *median_rates(decoding, TURNS), 1.0)
+    prefilling = [partial(prefill_rate, runner, PROMPT) for runner in runners]
+    yield faster(f"{name}, prefill {PROMPT}", *median_rates(prefilling, PROMPTS), 1.0)
 
 
 if __name__ == "__main__":

@@ -60,12 +60,16 @@ def prefill_rate(runner: Ours | Theirs, count: int) -> float:
     return count / (time.perf_counter() - start)
 
 
+def stepping_rate(runner: Ours | Theirs, count: int) -> float:
+    start = time.perf_counter()
+    for position in range(SHORT, SHORT + count):
+        runner.feed(TOKENS[position : position + 1])
+    return count / (time.perf_counter() - start)
+
+
 def decode_rate(runner: Ours | Theirs) -> float:
     prefill_rate(runner, SHORT)
-    start = time.perf_counter()
-    for position in range(SHORT, SHORT + DECODED):
-        runner.feed(TOKENS[position : position + 1])
-    return DECODED / (time.perf_counter() - start)
+    return stepping_rate(runner, DECODED)
 
 
 def median_rates(measures: list[Callable[[], float]], rounds: int) -> list[float]:

@@ -295,7 +295,7 @@ def values_of(model):
 
 
 def add_mtp_head(folder):
-    """To a family that transformers has no head for: a copy of the last layer, and random tensors around it."""
+    """transformers builds none, so this is a copy of the last layer, with random tensors around it."""
     config, stored = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
     last, width, generator = config["num_hidden_layers"] - 1, config["hidden_size"], torch.manual_seed(1)
     if is_qwen := "hc_count" in config:
