@@ -36,6 +36,7 @@ SUITES = {
     "safetensors_quality": f"{SMALL} {{eval}} --calibration-text {{calibration}}",
     "inference": "",
     "families": "",
+    "real_families": "{fork}/llama-perplexity {eval} {calibration}",
     "compute": "",
     "tiling_study": "",
     "microscaling": "",

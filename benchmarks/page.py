@@ -15,7 +15,7 @@ _HEADLINES = {
     "Calibrated files' perplexity in the fork, against `eval`'s: difference": r"^In the fork:",
     "Calibrated safetensors, against torchao's rounding: KL divergence": r"calibrated / torchao",
     "`--calibrate`, against `imatrix`: time": r"^--calibrate / imatrix, 135M$",
-    "Decoding, against native llama.cpp on Q4_0: speed": r", decode,",
+    "Decoding, against native llama.cpp on Q4_0: speed": r", decode\b",
     "Prefill, likewise": r", prefill \d",
     "Start to first token, up to a 2 GB model": r"first token",
     "Matmul, against NumPy in float32: speed": r"^matmul",

@@ -12,19 +12,25 @@ from peers import llama_cpp_prefix, missing, recent_llama_cpp, run_llama
 
 
 @functools.cache
-def _build(recent):
+def _build(name, recent):
     """The folder with the compiled program, which lasts until Python exits."""
     prefix = recent_llama_cpp() if recent else llama_cpp_prefix()
     if not shutil.which("cc"):
         missing("no C compiler is installed")
     folder = tempfile.TemporaryDirectory()
     libraries = [f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-Wl,--allow-shlib-undefined", "-lllama"]
-    source = Path(__file__).with_suffix(".c")
+    source = Path(__file__).with_name(f"{name}.c")
     subprocess.run(
         ["cc", source, f"-DRECENT={recent:d}", f"-I{prefix}/include", *libraries, "-o", f"{folder.name}/run"],
         check=True,
     )
     return folder
+
+
+def run_c_program(name, *arguments, recent):
+    command = [f"{_build(name, recent).name}/run", *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    assert result.returncode == 0, result.stderr[-3000:]
 
 
 def llama_logits(gguf, tokens, mtp_hidden=None, recent=False):
@@ -34,9 +40,7 @@ def llama_logits(gguf, tokens, mtp_hidden=None, recent=False):
         if mtp_hidden is not None:
             hidden = Path(scratch, "hidden")
             np.asarray(mtp_hidden, np.float32).tofile(hidden)
-        command = [f"{_build(recent).name}/run", gguf, output, hidden, *map(str, tokens)]
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-        assert result.returncode == 0, result.stderr[-3000:]
+        run_c_program("llama_logits", gguf, output, hidden, *tokens, recent=recent)
         return np.fromfile(output, np.float32).reshape(len(tokens), -1)
 
 

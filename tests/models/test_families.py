@@ -10,7 +10,7 @@ import torch
 import transformers
 from calibrating import Warnings, calibrate, write_text
 from eager_ops import logits_of
-from peers import run_llama
+from llama_logits import run_c_program
 from safetensors.torch import load_file
 from tiny_models import (
     FAMILIES,
@@ -216,8 +216,8 @@ def test_presets_route_as_llama_cpp_does_and_say_if_the_fork_cannot_load_the_fil
     is_known = read_gguf(source).metadata["general.architecture"].value not in UNKNOWN_TO_THE_FORK
     planned = quantize_model(source, tmp_path / "rocm.gguf", dry_run=True)
     assert any("does not know the architecture" in own for own in planned.warnings) != is_known
-    for preset in ("Q4_0", "MXFP4_MOE") * is_known:
-        run_llama("llama-quantize", source, tmp_path / "theirs.gguf", preset)
+    for preset, number in (("Q4_0", 2), ("MXFP4_MOE", 38)):
+        run_c_program("llama_quantize", source, tmp_path / "theirs.gguf", number, recent=not is_known)
         ours = quantize_model(source, tmp_path / "ours.gguf", preset, force=True).files[0]
         found, expected = (
             {t.name: t.format.label for t in read_gguf(own).tensors}

@@ -30,12 +30,17 @@ class Isa:
         """Is there one instruction for the dot product of four bytes?"""
         return any(name in self.features for name in ("avx512vnni", "avxvnni", "dotprod"))
 
+    @property
+    def streams_unaided(self) -> bool:
+        """On Zen 4, prefetching one long stream by hand costs up to a sixth of its bandwidth."""
+        return "clzero" in self.features  # AMD's alone, and kept only beside AVX-512
+
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2")
 AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 # Fastest first: name, lanes, registers, features required, features used if present.
 _PATHS = (
-    ("avx512", 16, 32, AVX512, ("avx512vnni", "avx512bf16", "avx512vbmi")),
+    ("avx512", 16, 32, AVX512, ("avx512vnni", "avx512bf16", "avx512vbmi", "clzero")),
     ("avx2", 8, 16, _AVX2, ("avxvnni",)),
     ("neon", 4, 32, ("neon",), ("dotprod",)),
     ("portable", 4, 16, (), ()),

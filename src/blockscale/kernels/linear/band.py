@@ -20,6 +20,7 @@ from blockscale.simd.vector import (
     U32,
     Ptr,
     Vec,
+    building,
     compiled,
     convert,
     dot_bytes,
@@ -67,6 +68,8 @@ def _look_ahead(tiles: Ptr, size: int) -> None:
 def _direct_multiplier(
     add_block: Callable[..., None], count: int, block_bytes: int, block_records: int
 ) -> Callable[..., None]:
+    looks_ahead = not building.isa.streams_unaided
+
     @compiled
     def multiply(band: Ptr, blocks: int, activations: Ptr, token_tiles: int, sums: Ptr) -> None:
         for token_tile in range(token_tiles):
@@ -74,7 +77,7 @@ def _direct_multiplier(
             _copy(None, running, count)
             for block in range(blocks):
                 tiles = band + block * block_bytes
-                if token_tile == 0:
+                if looks_ahead and token_tile == 0:
                     _look_ahead(tiles, block_bytes)
                 add_block(running, tiles, activations + (token_tile * blocks + block) * block_records)
             _copy(running, sums + token_tile * count, count)
