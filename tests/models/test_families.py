@@ -236,3 +236,15 @@ def test_a_calibrated_run_says_what_the_fork_lacks_before_its_work(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         quantize_model(tmp_path, tmp_path / "out.gguf", calibrate=True, observer=(heard := Impatient()))
     assert ["add --mtp drop" in own for own in heard.messages] == [True]
+
+
+def test_the_scales_of_gemmas_experts_are_warned_of_or_folded_for_the_fork(saved, tmp_path):
+    expected, text = saved("gemma4-moe", {}), write_text(tmp_path)
+    plain, stock = (quantize_model(tmp_path, tmp_path / "x.gguf", own, dry_run=True) for own in (100, "Q4_0"))
+    assert ["twice" in own for own in plain.warnings] == [True] and not stock.warnings
+    options = {"preset": "Q8_0_ROCMFPX", "calibration_tokens": 256, "calibrate": True}
+    result = quantize_model(tmp_path, tmp_path / "out.gguf", calibration_text=text, **options)
+    assert not any("twice" in own for own in result.warnings)
+    assert not any(own.name.endswith("_exps.scale") for own in read_gguf(result.files[0]).tensors)
+    # Eight bits give a few per cent. Without the scales, or with their squares, it is over 30 %.
+    assert (logits_of(open_model(result.files[0]), TOKENS) - expected).std() < 0.1 * expected.std()

@@ -9,7 +9,12 @@ from blockscale.formats import FORK_FORMATS, Q2_0_ROCMFPX, Q6_0_ROCMFPX, Q8_0_RO
 from blockscale.models.blocks import architecture_of, mtp_layers
 from blockscale.planning.plan import Decider, PlannedTensor
 from blockscale.planning.presets import Preset
-from blockscale.planning.runtimes import THE_FORK, UNKNOWN_TO_THE_FORK, WITHOUT_MTP_IN_THE_FORK
+from blockscale.planning.runtimes import (
+    APPLIED_TWICE_BY_THE_FORK,
+    THE_FORK,
+    UNKNOWN_TO_THE_FORK,
+    WITHOUT_MTP_IN_THE_FORK,
+)
 from blockscale.words import some_of
 
 Tensors = Sequence[PlannedTensor]
@@ -27,6 +32,11 @@ def about_runtimes(model: Model, tensors: Tensors, preset: Preset, ids: str) -> 
         yield f"{preset.name} is a stock preset, but stock llama.cpp refuses a file with {some_of(rocm)}"
     if any(tensor.format in FORK_FORMATS for tensor in tensors):
         yield from about_the_fork(model)
+        if twice := [tensor.name for tensor in tensors if tensor.name.endswith(APPLIED_TWICE_BY_THE_FORK)]:
+            yield (
+                f"{THE_FORK} applies {some_of(twice)} twice, and so computes another model; unless your fork "
+                "is mended, use `blockscale quantize --calibrate` without NVFP4, which needs no such scale"
+            )
     if is_rotated(model.metadata):
         yield (
             f"{model.files[0]} has {ROTATION_PREFIX}* keys, which are copied: its matrices need their inputs "

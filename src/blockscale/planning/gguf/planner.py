@@ -40,7 +40,7 @@ class GgufPlanner:
             replace(routed[tensor.name], shard=getattr(tensor, "shard", 0))
             for tensor in (model.tensors if self.destination.keep_split else ordered)
         ]
-        rescaled = plan_scales(tensors, model, add_scales=recipe.search or recipe.preset.base == NVFP4)
+        rescaled = plan_scales(tensors, model, recipe.search or recipe.preset.base == NVFP4, self.calibrated)
         matched = match_importance(in_names_of(importance, model), tensors) if importance else Matched()
 
         edits = [
@@ -55,7 +55,7 @@ class GgufPlanner:
         plan = place(rescaled.tensors, metadata, self.destination, len(model.files))
         warnings = [*model.warnings, *idle_overrides(tensors, recipe), *matched.warnings, *plan.warnings]
         warnings += (
-            *about_runtimes(model, tensors, recipe.preset, self.destination.ids),
+            *about_runtimes(model, rescaled.tensors, recipe.preset, self.destination.ids),
             *about_tables(tensors),
         )
         if not self.calibrated:

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from blockscale.files.model import LazyTensor, Model
-from blockscale.formats import F8_E4M3, F32, NVFP4
+from blockscale.formats import F8_E4M3, F32, FORK_FORMATS, NVFP4
 from blockscale.kernels.codec import as_float32
 from blockscale.models.blocks import architecture_of, block_of, mtp_layers, scale_name
 from blockscale.planning.plan import PlannedTensor
 from blockscale.planning.reading import read_values
+from blockscale.planning.runtimes import APPLIED_TWICE_BY_THE_FORK
 from blockscale.words import some_of
 
 _ATTENTION = {"attn_q", "attn_k", "attn_v", "attn_output"}
@@ -52,14 +53,16 @@ class Rescaled:
     notes: list[str]
 
 
-def plan_scales(planned: list[PlannedTensor], model: Model, add_scales: bool) -> Rescaled:
+def plan_scales(planned: list[PlannedTensor], model: Model, add_scales: bool, calibrated: bool) -> Rescaled:
     """Give new NVFP4 tensors a scale where it will be applied, and fold in those that no longer fit.
 
     An NVFP4 source decodes to values of up to 2688, more than the ROCm types hold, so its scale is
-    folded in when its type changes, and so is an F8_E4M3 one's. Any other is copied, and stays right.
+    folded in when its type changes, and so is an F8_E4M3 one's. A calibrated file for the fork also
+    does without those that the fork misapplies. Any other is copied, and stays right.
     """
     sources = {tensor.name: tensor for tensor in model.tensors}
     scalable = _scalable(model) if add_scales else set()
+    spares_the_fork = calibrated and any(tensor.format in FORK_FORMATS for tensor in planned)
     scaled, dropped, folded, unscaled = set(), set(), [], []
     for tensor in (tensor for tensor in planned if not tensor.copied):
         name = scale_name(tensor.name)
@@ -69,7 +72,9 @@ def plan_scales(planned: list[PlannedTensor], model: Model, add_scales: bool) ->
             scaled.add(tensor.name)
         elif tensor.format == NVFP4 and add_scales:
             unscaled.append(tensor.name)
-        if old is not None and replaceable and (tensor.name in scaled or tensor.source in (NVFP4, F8_E4M3)):
+        is_misapplied = spares_the_fork and name.endswith(APPLIED_TWICE_BY_THE_FORK)
+        must_go = tensor.name in scaled or tensor.source in (NVFP4, F8_E4M3) or is_misapplied
+        if old is not None and replaceable and must_go:
             sources[tensor.name] = _TimesItsScale(sources[tensor.name], old)
             both = name, scale_name(tensor.name, "input_scale")
             dropped |= {sources.pop(key).name for key in both if key in sources}
