@@ -98,6 +98,24 @@ def test_the_other_spellings(name, saved, tmp_path):
     assert_gives(open_model(tmp_path), expected)
 
 
+PUBLISHED_KEYS = {
+    "laguna": {"partial_rotary_factor": 0.5, "swa_attention_sink_enabled": False},
+    "qwen4exp": {"mtp": {"hybrid": True, "num_hidden_layers": 1}},
+    "gemma4-unified": {"enable_moe_block": False, "hidden_size_per_layer_input": 0},
+    "bailing": {"use_qk_norm": True, "use_nGPT": False, "partial_rotary_factor": 0.5, "rotary_dim": 8},
+    "lfm2": {"theta": 1e6},
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED_KEYS)
+def test_keys_that_publishers_add_mean_what_they_do_to_transformers(name, tmp_path):
+    kind = type(save_tiny_model(name, tmp_path))
+    edit_json(tmp_path / "config.json", **PUBLISHED_KEYS[name])
+    model, expected = open_model(tmp_path), reference_logits(kind.from_pretrained(tmp_path))
+    np.testing.assert_allclose(logits_of(model, TOKENS), expected, 0, 2e-4 * expected.std())
+    assert not model.warnings
+
+
 def test_the_gates_of_gpt_oss_are_clamped(tmp_path):
     model = save_tiny_model("gpt-oss", tmp_path)
     for layer in model.model.layers:
@@ -124,6 +142,8 @@ def test_the_gates_of_gpt_oss_are_clamped(tmp_path):
         ("lfm2", "conv_bias", True),
         ("lfm2moe", "routed_scaling_factor", 2.0),
         ("bailing", "kda_safe_gate", False),
+        ("bailing", "architectures", ["BailingMoeV2_5ForCausalLM"]),
+        ("deepseek2", "mlp_bias", True),
     ],
     ids=str,
 )

@@ -30,8 +30,8 @@ def known_architectures() -> tuple[type[Architecture], ...]:
     )
 
 
-def names_of(known: Iterable[type[Architecture]]) -> str:
-    return ", ".join(sorted({architecture.name for architecture in known}))
+def model_types_of(known: Iterable[type[Architecture]]) -> str:
+    return ", ".join(sorted(own for kind in known for own in kind.model_types if not own.endswith("_text")))
 
 
 def architecture_for(config: Config) -> type[Architecture]:
@@ -43,7 +43,7 @@ def architecture_for(config: Config) -> type[Architecture]:
     for architecture in known_architectures():
         if wanted in map(_plain, architecture.model_types):
             return architecture
-    known = names_of(known_architectures())
+    known = model_types_of(known_architectures())
     raise BlockscaleError(
         f"{config.path}: cannot convert the architecture {label!r} (known: {known}); convert it with "
         "llama.cpp's convert_hf_to_gguf.py --outtype bf16, then quantize that GGUF"
@@ -63,7 +63,7 @@ def network_for(model: Model) -> Network:
             network = architecture.network(settings, Parameters(model))
             refuse_other_functions(network)
             return network
-    known = names_of(known_architectures())
+    known = ", ".join(sorted({architecture.name for architecture in known_architectures()}))
     raise UnknownArchitectureError(
         f"{settings.source}: cannot run the architecture {settings.architecture!r} (known: {known})",
         "run it with llama.cpp, after `blockscale export` if it has ROCm types",

@@ -42,6 +42,7 @@ class Sizing:
             raise BlockscaleError(
                 f"the target cannot be met: with these types and overrides, the smallest file has {least}; "
                 + self._way_to_meet()
+                + ", or add --allow-requantize" * any(t.decider == Decider.TRAINED_TYPE for t in plan.tensors)
             )
 
     def _way_to_meet(self) -> str:

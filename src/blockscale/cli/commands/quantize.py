@@ -66,7 +66,7 @@ def _presets_starting(_context: click.Context, _parameter: click.Parameter, star
 @click.option("--tensor-type-file", metavar="FILE", help="More REGEX=TYPE items, separated by white space.")
 @click.option("--token-embedding-type", metavar="TYPE", help="Set the embedding's type.")
 @click.option("--output-tensor-type", metavar="TYPE", help="Set the type of the head, tied or not.")
-@click.option("--allow-requantize", is_flag=True, help="Accept a GGUF that is already quantized.")
+@click.option("--allow-requantize", is_flag=True, help="Let quantized tensors change their type.")
 @click.option(
     "--ids",
     type=click.Choice(["rocmfpx", "turboquant", "rocmfpx111"]),

@@ -105,7 +105,16 @@ class BailingHybrid(LatentDecoder):
         "num_experts_per_token": "num_experts_per_tok",
         "num_shared_experts": "n_shared_experts",
     }
-    harmless_keys = (*LatentDecoder.harmless_keys, "linear_num_heads")  # the shapes would show another
+    # The tensors' shapes say as much.
+    harmless_keys = (*LatentDecoder.harmless_keys, "linear_num_heads", "rotary_dim", "max_window_layers")
+    idle_values: ClassVar = {
+        **dict.fromkeys(("mtp_use_kda", "scale_router_input", "up_proj_norm", "use_bias", "use_nGPT"), False),
+        **dict.fromkeys(("use_kda_lora", "use_mla_nope", "use_qkv_bias", "value_norm"), False),
+        **dict.fromkeys(("linear_silu", "moe_router_enable_expert_bias", "use_qk_norm"), True),
+        "group_norm_size": 1,
+        "num_kv_heads_for_linear_attn": 0,
+        "partial_rotary_factor": 0.5,
+    }
     spellings: ClassVar = {
         "word_embeddings.": "embed_tokens.",
         ".attention.": ".self_attn.",
@@ -120,6 +129,8 @@ class BailingHybrid(LatentDecoder):
     def __init__(self, config: Config, mtp_layers: int = 0) -> None:
         super().__init__(config, mtp_layers)
         config, period = self.config, self.config.count("layer_group_size")
+        if "BailingMoeV2" in str(config.get("architectures")):  # Ling 2.6 and Ring 2.5 share the model_type
+            raise config.invalid("architectures", "that of Ling 3, since llama.cpp has no earlier hybrid")
         for key, value in {
             "kda_safe_gate": True,
             "no_kda_lora": True,

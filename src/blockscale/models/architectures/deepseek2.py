@@ -63,6 +63,8 @@ class DeepseekV3(LatentDecoder):
     def hyperparameters(self) -> Hyperparameters:
         keys, rope = super().hyperparameters(), self.rope.settings
         if self.rope.kind == "yarn":
+            if not rope.get("mscale_all_dim"):
+                raise rope.invalid("mscale_all_dim", "given, as DeepSeek does, for llama.cpp's YaRN to agree")
             if rope.get("mscale") != rope.real("mscale_all_dim") or rope.real("attention_factor", 1) != 1:
                 raise rope.invalid(
                     "mscale", "the same as mscale_all_dim, with no attention_factor, for llama.cpp"
@@ -95,6 +97,7 @@ class DeepseekV2(DeepseekV3):
         return False
 
     def groups(self) -> tuple[int, int]:
+        self.config.require("mlp_bias", False)
         self.config.require("topk_method", "greedy", "group_limited_greedy")
         groups = (
             LatentDecoder.groups(self) if self.config.get("topk_method", "greedy") != "greedy" else (1, 1)

@@ -167,6 +167,7 @@ class Gemma4Unified(Decoder):
         "global_head_dim",
         "num_global_key_value_heads",
     )
+    idle_values: ClassVar = {"enable_moe_block": False, "hidden_size_per_layer_input": 0}
     space_prefix = False
     reads_per_layer_config = True
     activation_key, activations, block_norms = Gemma3.activation_key, Gemma3.activations, Gemma3.block_norms

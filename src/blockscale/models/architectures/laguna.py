@@ -73,7 +73,7 @@ class Laguna(SparseDecoder):
         "gating": True,
         "rope_parameters": {
             "full_attention": {"rope_theta": 5e5, "partial_rotary_factor": 0.5},
-            "sliding_attention": {"rope_theta": 1e4},
+            "sliding_attention": {"rope_theta": 1e4, "partial_rotary_factor": 1.0},
         },
     }
     # The lists and the tensors' shapes say as much.
@@ -84,6 +84,7 @@ class Laguna(SparseDecoder):
         "mlp_only_layers",
         "decoder_sparse_step",
     )
+    idle_values: ClassVar = {"swa_attention_sink_enabled": False}
     expert_keys, scale_key, shared_experts = ("num_experts",), "moe_routed_scaling_factor", 1
     router_bias = "mlp.experts.e_score_correction_bias"
     spellings: ClassVar = {".experts.e_score": ".gate.e_score", ".shared_expert.": ".shared_experts."}
@@ -131,8 +132,9 @@ class Laguna(SparseDecoder):
         }
         if local_rope.values or any(self.is_sliding):
             local_rope.require("rope_type", "default")
+            top_level = {"partial_rotary_factor": self.config.get("partial_rotary_factor")}
             keys["rope.freq_base_swa"] = local_rope.real("rope_theta")
-            keys["rope.dimension_count_swa"] = rotated_part(local_rope, self.head_size)
+            keys["rope.dimension_count_swa"] = rotated_part(local_rope.over(top_level), self.head_size)
         if any(self.is_sliding):
             self.config.require("is_causal", True)
             keys["attention.sliding_window"] = self.config.count("sliding_window")

@@ -67,7 +67,7 @@ class Lfm2(Decoder):
         *Decoder.harmless_keys,
         *("block_dim", "block_norm_eps", "conv_dim", "conv_dim_out", "num_heads", "full_attn_idxs"),
         *("block_mlp_init_scale", "block_out_init_scale", "block_use_xavier_init", "conv_use_xavier_init"),
-        *("block_multiple_of", "block_ffn_dim_multiplier"),
+        *("block_multiple_of", "block_ffn_dim_multiplier", "theta"),
     )
     reads_mlx = False  # MLX turns its convolutions
     has_attention_bias = False

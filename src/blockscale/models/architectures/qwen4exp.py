@@ -220,6 +220,7 @@ class Qwen4Exp(Qwen35Moe):
     harmless_keys = (
         *Qwen35Moe.harmless_keys,
         *("seed", "make_ngram_vocab_size_divisible_by", "split_ngram_parts", "number_of_conv_states"),
+        "mtp",  # the head follows its tensors
     )
     delta_gates = ("sigmoid",)
     full_attention_names = ("indexed_attention", "qwen_sparse_attention")

@@ -23,6 +23,7 @@ class Architecture(ABC):
     defaults: ClassVar[dict[str, Any]] = {}  # transformers' own, for keys that a config may leave out
     aliases: ClassVar[dict[str, str]] = {}  # other names of keys, which win over the usual ones
     harmless_keys: ClassVar[tuple[str, ...]] = ()  # that need not be read, since they change nothing
+    idle_values: ClassVar[dict[str, Any]] = {}  # at which a publisher's own switches change nothing
     reads_mlx: ClassVar[bool] = True  # unless MLX changes the values of tensors that keep their names
     space_prefix: ClassVar[bool | None] = None  # where the architecture overrules its tokenizer's files
     may_omit_vocab_size: ClassVar[bool] = False  # then the embedding is cut to the tokenizer's size

@@ -76,11 +76,12 @@ def own_code_warnings(config: Config) -> Iterator[str]:
 
 def unread_key_warnings(config: Config, architecture: Architecture) -> Iterator[str]:
     """`config` is as it was read. Call this last, when the conversion has asked for all that it needs."""
+    idle = _IDLE | architecture.idle_values
 
     def matters(key: str, value: Any) -> bool:
         is_harmless = key in architecture.harmless_keys or _HARMLESS.fullmatch(key)
         all_full = key == "layer_types" and value == ["full_attention"] * min(architecture.layers, 2**16)
-        return not (is_harmless or all_full or value is None or _IDLE.get(key) == value)
+        return not (is_harmless or all_full or value is None or idle.get(key) == value)
 
     yield from own_code_warnings(config)
     unread = [key for key, value in _entries(config) if key not in config.asked and matters(key, value)]

@@ -180,5 +180,5 @@ def _check_requantizing(tensor: PlannedTensor, recipe: Recipe) -> None:
         return
     raise BlockscaleError(
         f"{tensor.name} is already quantized ({tensor.source.label}), and making it {tensor.format.label} "
-        "cannot win back what was lost; start from the 16-bit model, or pass --allow-requantize"
+        "cannot win back what was lost; start from the 16-bit model, if any, or pass --allow-requantize"
     )

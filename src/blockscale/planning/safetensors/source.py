@@ -5,7 +5,7 @@ from pathlib import Path
 from blockscale.errors import BlockscaleError
 from blockscale.files.hub import resolve_source
 from blockscale.files.safetensors.checkpoint import MODULES
-from blockscale.models.architecture import architecture_for, known_architectures, names_of
+from blockscale.models.architecture import architecture_for, known_architectures, model_types_of
 from blockscale.models.conversion import CheckpointSource, check_checkpoint
 from blockscale.models.convert.config import Config
 from blockscale.models.convert.leftovers import account_for_leftovers
@@ -67,8 +67,8 @@ def _check_linear(folder: Path) -> None:
         kind = None
     if kind not in known or not kind:
         raise BlockscaleError(
-            f"{config.path}: the model_type {config.get('model_type')!r:.60} is none of {names_of(known)}; "
-            "quantize it with llm-compressor" + f", or {USE_GGUF}" * bool(kind)
+            f"{config.path}: the model_type {config.get('model_type')!r:.60} is none of "
+            f"{model_types_of(known)}; quantize it with llm-compressor" + f", or {USE_GGUF}" * bool(kind)
         )
     check_checkpoint(folder)
     for rule in kind(config).block_rules(0):
