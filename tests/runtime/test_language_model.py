@@ -71,8 +71,10 @@ def test_a_seed_repeats_even_when_generations_interleave(model):
 def test_a_longer_prompt_reuses_the_cache(saved, model, monkeypatch):
     first = model.generate(PROMPT, max_tokens=3, temperature=0)
     list(first)
-    longer, fed, feed = [*model.tokenize(PROMPT), *first.tokens, 70], [], Session.feed
-    monkeypatch.setattr(Session, "feed", lambda self, ids, row: fed.append(len(ids)) or feed(self, ids, row))
+    longer, fed, feed = [*model.tokenize(PROMPT), *first.tokens, 70], [], Session.prefill
+    monkeypatch.setattr(
+        Session, "prefill", lambda self, ids, row: fed.append(len(ids)) or feed(self, ids, row)
+    )
     second = model.generate(longer, max_tokens=1, temperature=0)
     list(second)
     assert fed == [2]

@@ -8,7 +8,7 @@ import pytest
 from blockscale import formats
 from blockscale.kernels.codecs.decode import decoder
 from blockscale.kernels.codecs.encode import encoder
-from blockscale.kernels.layers import delta, elementwise, placement, routing
+from blockscale.kernels.layers import convolution, elementwise, placement, routing, scans, selection
 from blockscale.kernels.layers.attention import attention
 from blockscale.kernels.linear import activations, packing
 from blockscale.kernels.linear.layout import TileShape, tile_shape
@@ -69,9 +69,11 @@ def test_neon_uses_its_table_lookup_and_dot_product():
         partial(row_reduction, "rms_norm", "float32"),
         partial(placement.placement, 64, 64, 32, False),
         partial(attention, 64, 64, 3),
-        partial(delta.convolution, 4),
-        partial(delta.delta_rule, 16, 16),
-        partial(elementwise.combination, "silu"),
+        partial(convolution.convolution, 4, 1, "silu"),
+        partial(scans.delta_rule, 16, 16, 16),
+        partial(scans.accumulation, 16, 16),
+        partial(selection.selector, 32, 2, 16, False),
+        partial(elementwise.combination, "multiply", "silu"),
         partial(routing.chooser),
         partial(routing.mixer),
     ],
