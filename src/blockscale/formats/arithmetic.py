@@ -43,6 +43,12 @@ def truncate(x: np.ndarray) -> np.ndarray:
     return np.where(np.abs(x) < 2.0**31, x, 0).astype(np.int32)
 
 
+def block_weights(x: np.ndarray, importance: np.ndarray, block_size: int, factor: int = 2) -> np.ndarray:
+    """`row_weights`, with a multiple of the block's variance in place of the row's."""
+    squares = (x * x).reshape(-1, block_size)
+    return importance * np.sqrt(F(factor) * total(squares) / F(block_size) + squares).reshape(x.shape)
+
+
 def row_weights(x: np.ndarray, importance: np.ndarray) -> np.ndarray:
     """How much each value's error counts: its column's importance, raised for large values."""
     return importance * np.sqrt(total(x * x) / F(x.shape[-1]) + x * x)

@@ -1,4 +1,4 @@
-"""The three least-squares fits behind llama.cpp's stock encoders. Each row of `x` is one group."""
+"""The least-squares fits behind llama.cpp's stock encoders. Each row of `x` is one group."""
 
 from typing import NamedTuple
 
@@ -15,9 +15,11 @@ class Trials(NamedTuple):
     first: float
     step: float
     last: int
+    is_absolute: bool = False  # whether it judges them by the errors' magnitudes, and not their squares
 
 
 WEIGHTED_TRIALS = Trials(-0.9, 0.05, 36)
+DESCENT_ROUNDS = 5
 
 
 def fit_symmetric(x: np.ndarray, w: np.ndarray, half: int) -> tuple[np.ndarray, np.ndarray]:
@@ -40,6 +42,24 @@ def fit_symmetric(x: np.ndarray, w: np.ndarray, half: int) -> tuple[np.ndarray, 
     return np.where(empty, F(0), scale), np.where(empty, F(0), levels + F(half))
 
 
+def fit_by_descent(x: np.ndarray, half: int) -> tuple[np.ndarray, np.ndarray]:
+    """As `fit_symmetric` with `x * x` for weights, but it changes one level at a time."""
+    extreme, w = peak(x), x * x
+    levels = round_even(F(-half) / extreme * x).clip(-half, half - 1)
+    p, q = total(w * x * levels), total(w * levels * levels)
+    for _ in range(DESCENT_ROUNDS):
+        for i in range(x.shape[1]):
+            xi, wi, old = x[:, [i]], w[:, [i]], levels[:, [i]]
+            p_rest, q_rest = p - wi * xi * old, q - wi * old * old
+            new = round_even(xi * q_rest / p_rest).clip(-half, half - 1)
+            p_new, q_new = p_rest + wi * xi * new, q_rest + wi * new * new
+            better = (p_rest > 0) & (q_new > 0) & (new != old) & (p_new * p_new * q > p * p * q_new)
+            levels[:, [i]] = np.where(better, new, old)
+            p, q = np.where(better, p_new, p), np.where(better, q_new, q)
+    empty = np.abs(extreme) < NEGLIGIBLE
+    return np.where(empty | ~(q > 0), F(0), p / q), np.where(empty, F(0), levels + F(half))
+
+
 def fit_affine(
     x: np.ndarray, w: np.ndarray, top: int, trials: Trials
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -50,7 +70,7 @@ def fit_affine(
 
     def error_of(scale: np.ndarray, offset: np.ndarray, codes: np.ndarray) -> np.ndarray:
         miss = scale * codes + offset - x
-        return total(w * (miss * miss))
+        return total(w * (np.abs(miss) if trials.is_absolute else miss * miss))
 
     gain = F(top) / (high - low)
     scale, offset, codes = F(1) / gain, low, round_even(gain * (x - low)).clip(0, top)
@@ -71,13 +91,13 @@ def fit_affine(
     return np.where(flat, F(0), scale), np.where(flat, low, offset), np.where(flat, F(0), codes)
 
 
-def fit_positive(x: np.ndarray, w: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Scale and codes for `x ≈ scale * code`, with codes up to 63."""
+def fit_positive(x: np.ndarray, w: np.ndarray, top: int) -> tuple[np.ndarray, np.ndarray]:
+    """Scale and codes for `x ≈ scale * code`, with codes up to `top`."""
     high = np.fmax(np.fmax.reduce(x, axis=1, keepdims=True), F(0))
 
     def trial(k: int) -> tuple[np.ndarray, np.ndarray]:
-        gain = (F(0.1) * F(k) + F(63)) / high
-        codes = np.minimum(round_even(gain * x), F(63))
+        gain = (F(0.1) * F(k) + F(top)) / high
+        codes = np.minimum(round_even(gain * x), F(top))
         miss = x - F(1) / gain * codes
         return codes, total(w * miss * miss)
 
@@ -87,11 +107,11 @@ def fit_positive(x: np.ndarray, w: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         codes, least = np.where(error < least, new_codes, codes), np.where(error < least, error, least)
 
     p, q = total(w * x * codes), total(w * codes * codes)
-    for _ in range(5):
+    for _ in range(DESCENT_ROUNDS):
         for i in range(x.shape[1]):
             xi, wi, old = x[:, [i]], w[:, [i]], codes[:, [i]]
             p_rest, q_rest = p - wi * xi * old, q - wi * old * old
-            new = np.minimum(round_even(xi * q_rest / p_rest), F(63))
+            new = np.minimum(round_even(xi * q_rest / p_rest), F(top))
             p_new, q_new = p_rest + wi * xi * new, q_rest + wi * new * new
             better = (p_rest > 0) & (q_rest > 0) & (new != old) & (p_new * p_new * q > p * p * q_new)
             codes[:, [i]] = np.where(better, new, old)

@@ -30,7 +30,10 @@ class Format:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Only the first release's pickles come here. They hold the fields that a record had then."""
         today = FORMATS.get(state["name"])
-        vars(self).update(vars(today) if today and today.ggml_id == state["ggml_id"] else state)
+        if today and today.ggml_id == state["ggml_id"]:
+            object.__setattr__(self, "__class__", type(today))  # it may have been a type that we only read
+            state = vars(today)
+        vars(self).update(state)
 
     @cached_property
     def layout(self) -> np.dtype:
@@ -123,12 +126,16 @@ class BlockFormat(Format):
     group_size: int
 
     kernels: ClassVar[str]  # the module of blockscale.kernels.codecs with the fast codec
-    scale_bits: ClassVar[int] = 0  # of a group's whole multiple of the block's scale, where it has one
     has_search: ClassVar[bool] = False  # is there a better encoder than llama.cpp's?
 
     @property
     def groups(self) -> int:
         return self.block_size // self.group_size
+
+    @property
+    def scale_bits(self) -> int:
+        """Of a group's whole multiple of the block's scale, where it has one."""
+        return 0
 
     @property
     def level_range(self) -> tuple[int, int]:

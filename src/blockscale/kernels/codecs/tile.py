@@ -66,7 +66,7 @@ class Tile:
             parts = [
                 (quads[first + p * words] & (0x01010101 * (2**bits - 1))) << p * bits for p in range(planes)
             ]
-            self[field, index] = _union(parts)
+            self[field, index] = union(parts)
 
     def stream(self, field: str, bits: int, quad: int) -> Vec:
         """Codes 4 * quad and the next three, one to a byte. The inverse of `put_stream`."""
@@ -87,17 +87,17 @@ class Tile:
             if shift + bits > 32:
                 words[index + 1].append(bitcast(code, U32) >> (32 - shift))
         for index, parts in enumerate(words):
-            self[field, index] = _union(parts)
+            self[field, index] = union(parts)
 
 
-def _union(parts: Sequence[Vec]) -> Vec:
-    return parts[0] if len(parts) == 1 else parts[0] | _union(parts[1:])
+def union(parts: Sequence[Vec]) -> Vec:
+    return parts[0] if len(parts) == 1 else parts[0] | union(parts[1:])
 
 
 @traced
 def quad_of(codes: Ptr) -> Vec:
     """Four codes of 0..255 in the bytes of one word."""
-    return bitcast(_union([codes[i] << 8 * i for i in range(4)]), U32)
+    return bitcast(union([codes[i] << 8 * i for i in range(4)]), U32)
 
 
 def block_copier(fmt: BlockFormat, to_tile: bool) -> Callable[..., None]:

@@ -57,7 +57,7 @@ class FamilyCodec(Codec[UniformFormat]):
             w, codes = stack(32), stack(32, I32)
             weigh(x, importance, variance, 32, w)
             if affine:
-                d, m = fit_affine(x, w, top, trials, codes)
+                d, m = fit_affine(x, w, 32, top, trials, codes)
             else:
                 d, m = fit_symmetric(x, w, 32, half, codes), splat(0.0)
             pack(tile, codes, d, m)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from blockscale import formats
-from blockscale.kernels.linear.layout import CORRECTIONS, SCALE, SCALED_SUM, record_bytes
+from blockscale.kernels.linear.layout import SCALE, SUMS, record_bytes
 from blockscale.simd.vector import (
     ELEMENTS,
     F32,
@@ -41,9 +41,9 @@ def _quantize_block(x: Ptr, record: Ptr, zero_point: Vec, group_size: Vec) -> No
     first, second = sum_lanes(lanes_of(codes, 0, 16)), sum_lanes(lanes_of(codes, 16, 16))
     store(pointer(record, I8), codes)
     pointer(record + SCALE, F32)[0] = scale
-    pointer(record + SCALED_SUM, F32)[0] = scale * (first + second)
-    pointer(record + CORRECTIONS, I32)[0] = where(group_size == 16, first, first + second) * -zero_point
-    pointer(record + CORRECTIONS, I32)[1] = second * -zero_point
+    for i, whole in enumerate((where(group_size == 16, first, first + second), second)):
+        correction = convert(whole * -zero_point, I32)
+        pointer(record + SUMS, I32)[i] = where(zero_point == 0, bitcast(scale * whole, I32), correction)
 
 
 def activation_packer(dtype: str, quantizes: bool) -> Callable[..., None]:

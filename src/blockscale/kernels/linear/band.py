@@ -6,10 +6,9 @@ from blockscale.formats import BlockFormat, FloatFormat, Format
 from blockscale.kernels.codecs.family import codec_for
 from blockscale.kernels.codecs.tile import Tile
 from blockscale.kernels.linear.layout import (
-    CORRECTIONS,
     ROW_TILES,
     SCALE,
-    SCALED_SUM,
+    SUMS,
     TileShape,
     record_bytes,
 )
@@ -127,7 +126,7 @@ def _block_multiplier(fmt: BlockFormat, shape: TileShape) -> Callable[..., None]
         for token in range(tokens):
             record = records + (group * group_size // 32 * tokens + token) * size_of_record
             inputs = [splat(pointer(record + first, I32)[q], I32) for q in range(quads)]
-            correction = splat(pointer(record + CORRECTIONS, I32)[first // 16], I32)
+            correction = splat(0 if fmt.has_offsets else pointer(record + SUMS, I32)[first // 16], I32)
             for i, (levels, scale, offset) in enumerate(weights):
                 whole = dot_bytes(correction, levels[:4], inputs[:4], largest)
                 if quads > 4:  # a chain of eight would wait on itself
@@ -137,7 +136,7 @@ def _block_multiplier(fmt: BlockFormat, shape: TileShape) -> Callable[..., None]
                     products, scale * pointer(record + SCALE, F32)[0], sums[token * ROW_TILES + i]
                 )
                 if offset is not None:
-                    total = multiply_add(offset, pointer(record + SCALED_SUM, F32)[0], total)
+                    total = multiply_add(offset, pointer(record + SUMS, F32)[first // 16], total)
                 sums[token * ROW_TILES + i] = total
 
     @traced

@@ -8,8 +8,9 @@ from blockscale.simd.isa import Isa
 # Activations are [token tile][block of 32][token] records. For float weights a record is 32 float32s.
 # For block formats it is 32 signed bytes, then:
 SCALE = 32  # float32
-CORRECTIONS = 36  # an int32 for each of up to two groups: minus the weights' zero point times its sum
-SCALED_SUM = 44  # float32: what the weights' offset multiplies
+# For each of up to two groups, its sum: as an int32, times minus the weights' zero point; or, for
+# weights that have offsets instead, as a float32, times the scale.
+SUMS = 36
 
 # A band is this many tiles of rows, stored block by block. For floats a block is [32 columns][rows].
 ROW_TILES = 2
