@@ -9,9 +9,13 @@ from blockscale.files.plain_text import checked_text
 from blockscale.files.staging.destination import check_destination
 from blockscale.formats import (
     BLOCK_FORMATS,
+    IQ4_NL,
+    IQ4_XS,
     MXFP4,
     NVFP4,
     Q2_0_ROCMFPX,
+    Q2_K,
+    Q3_K,
     ROCM_FORMATS,
     BlockFormat,
     Format,
@@ -23,10 +27,12 @@ from blockscale.planning.request import Request, flag_of, optional_path
 DEFAULT_TOKENS = 16384
 _MOST_TOKENS = 2**22
 _MOST_BITS = 32
-# Every fork loads these.
-_USUAL_TYPES = tuple(fmt for fmt in BLOCK_FORMATS if fmt not in (Q2_0_ROCMFPX, MXFP4, NVFP4))
-# MXFP4 is the only stock type under 4.5 bits that we encode.
-_STOCK_TYPES = (MXFP4, *(fmt for fmt in _USUAL_TYPES if fmt not in ROCM_FORMATS))
+# Every fork loads these. Under five bits they keep to the ROCm types and their peers in speed.
+_USUAL_TYPES = tuple(
+    fmt for fmt in BLOCK_FORMATS if fmt not in (Q2_0_ROCMFPX, MXFP4, NVFP4, Q2_K, Q3_K, IQ4_NL, IQ4_XS)
+)
+# MXFP4 is the only one under 4.5 bits for rows that do not split into blocks of 256.
+_STOCK_TYPES = tuple(fmt for fmt in BLOCK_FORMATS if fmt not in (*ROCM_FORMATS, NVFP4))
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,7 @@ def calibration_options(
     request: Request, output: Path, target_size: int | None = None, preset: Preset | None = None
 ) -> Options | None:
     """A text or a target implies calibration."""
-    has_target = target_size is not None or request.target_bpw is not None
+    has_target = request.has_target
     if not (request.calibrate or has_target or request.calibration_text is not None):
         for name in ("calibration_tokens", "seed", "statistics", "types", "save_mix", "report"):
             if getattr(request, name) is not None:
@@ -103,9 +109,9 @@ def calibration_options(
 
 
 def types_on_offer(request: Request, preset: Preset | None) -> tuple[Format, ...]:
-    """Those that a size target may choose from. By default, those that the preset's runtime has."""
+    """Those that a size target may choose from. By default, those that the runtime has."""
     names, dialect = request.types, dialect_named(request.ids)
-    if names is None and preset and preset.is_stock:
+    if names is None and preset and (request.for_ or preset.runtime) == "stock":
         return (*_STOCK_TYPES, NVFP4) if preset.base == NVFP4 else _STOCK_TYPES
     if names is None:
         return tuple(fmt for fmt in _USUAL_TYPES if fmt not in ROCM_FORMATS or fmt in dialect.tensor_ids)
@@ -115,4 +121,8 @@ def types_on_offer(request: Request, preset: Preset | None) -> tuple[Format, ...
         raise BlockscaleError("--types is empty; list tensor types, such as q4_0_rocmfp4,q6_k")
     for fmt in types:
         dialect.tensor_id(fmt, "--types")
+        if request.for_ == "stock" and fmt in ROCM_FORMATS:
+            raise BlockscaleError(
+                f"stock llama.cpp refuses {fmt.label}; take it out of --types, or drop --for"
+            )
     return types

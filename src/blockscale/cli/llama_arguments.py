@@ -40,7 +40,7 @@ def parse_arguments(words: Sequence[str]) -> LlamaRequest:
         raise UsageError("--include-weights and --exclude-weights cannot be used together")
 
     source, output, type_word, threads = _parse_positionals(positionals)
-    preset = find_preset(type_word, "--pure" in last)
+    preset = find_preset(type_word)
     return LlamaRequest(
         source=source,
         destination=Destination(

@@ -5,9 +5,9 @@ from blockscale.planning.presets import PRESETS
 
 
 def show_presets() -> None:
-    rows: list[tuple[object, ...]] = [("number", "preset", "base type", "bits", "")]
+    rows: list[tuple[object, ...]] = [("number", "preset", "base type", "bits", "for")]
     for preset in PRESETS.values():
         number = "" if preset.file_type is None else preset.file_type
         base = (preset.base.label, f"{preset.base.bits_per_weight:.2f}") if preset.base else ("", "")
-        rows.append((number, preset.name, *base, "only with --pure" if preset.needs_pure else ""))
+        rows.append((number, preset.name, *base, "" if preset.base is None else preset.runtime))
     say_table(rows, right={0, 3})

@@ -21,6 +21,7 @@ def show_result(result: Result, warnings_shown: set[str], as_json: bool = False)
         _show_worst(result.tensors)
         if result.calibration:
             _show_calibration(result.calibration)
+        say(f"Loads in: {', '.join(result.runtimes) or 'no runtime that blockscale knows of'}.")
     for warning in result.warnings:
         if warning not in warnings_shown:
             warn(warning)

@@ -81,16 +81,17 @@ def export_model(
 
 def _announcing_growth(plan: OutputPlan, original: GgufModel) -> OutputPlan:
     sizes = f"{format_size(original.size)} become {format_size(plan.size)}"
+    route = (
+        "for a stock file of the same size, start from the original model: "
+        f"blockscale quantize MODEL --for stock --target-size {format_size(original.size).replace(' ', '')}"
+    )
     pairs = zip(original.tensors, plan.tensors, strict=True)
     halves = sum(after.weights for before, after in pairs if after.format == F16 != before.format)
     if (share := halves / max(tally(original.tensors).weights, 1)) > _NOTABLE_SHARE:
-        warning = (
-            f"{sizes}: only F16 holds {share:.0%} of the weights exactly; for a smaller stock file, "
-            "quantize the original model to a stock type, such as -t NVFP4 or -t Q8_0"
-        )
+        warning = f"{sizes}: only F16 holds {share:.0%} of the weights exactly; {route}"
         return replace(plan, warnings=(*plan.warnings, warning))
     if plan.size > (1 + _NOTABLE_GROWTH) * original.size:
-        note = f"{sizes}, as stock types need more bits for the same values"
+        note = f"{sizes}, as stock types need more bits for the same values; {route}"
         return replace(plan, notes=(*plan.notes, note))
     return plan
 

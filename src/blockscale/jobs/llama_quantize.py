@@ -61,6 +61,7 @@ def llama_quantize(request: LlamaRequest, observer: Observer | None = None) -> L
         importance and _after_pruning(importance, pruned),
         first_edits=request.metadata_overrides,
         last_edits=[(count_key, model.metadata[count_key])] if pruned else [],
+        is_dry_run=request.dry_run,
     )
     result = run_job(planner.job(), executor, observer or Observer(), force=True, dry_run=request.dry_run)
     return LlamaResult(**vars(result), source_bytes=sum(tensor.nbytes for tensor in model.tensors))

@@ -1,4 +1,4 @@
-"""The output's name: known before any download, so that one which exists is refused at once."""
+"""The output's name: known before any download if it can be, so that one which exists is refused at once."""
 
 import os
 import re
@@ -29,9 +29,11 @@ def output_file(source: str | Path, output: str | Path | None, label: str) -> Pa
 
 
 def quantized_label(request: Request, preset: Preset) -> str:
-    """The preset's name, unless --types makes a file for the other kind of runtime."""
+    """The preset's name, unless a size target makes a file for the other kind of runtime."""
     label = preset.name
-    if request.types is not None:
+    if request.types is None and request.has_target and preset.is_stock and request.for_ == "fork":
+        label = "ROCMFPX"
+    elif request.types is not None:
         types = types_on_offer(request, preset)
         if preset.is_stock == any(fmt in ROCM_FORMATS for fmt in types):
             label = "-".join(fmt.label for fmt in types)

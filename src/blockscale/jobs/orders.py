@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 from blockscale.calibration.options import calibration_options
@@ -17,21 +18,21 @@ from blockscale.planning.gguf.importance import for_blocks_of, load_importance
 from blockscale.planning.gguf.planner import GgufPlanner
 from blockscale.planning.gguf.routing import Traits
 from blockscale.planning.job import Destination, Planner
-from blockscale.planning.presets import find_preset
+from blockscale.planning.preset_choice import nearest_preset, preset_for
 from blockscale.planning.recipe import Recipe, optional_format, parse_overrides, read_overrides
 from blockscale.planning.request import Request, expand_home, flag_of, optional_path
 from blockscale.words import parse_size
 
 _GGUF_ONLY = {
     *("pure", "imatrix", "tensor_type", "tensor_type_file", "token_embedding_type", "output_tensor_type"),
-    *("allow_requantize", "ids", "mtp", "target_size", "target_bpw", "types", "save_mix"),
+    *("allow_requantize", "ids", "mtp", "target_size", "target_bpw", "types", "save_mix", "for_"),
 }
 
 
 class GgufOrder:
     def __init__(self, request: Request, limit: int | None, target_size: int | None) -> None:
         self._request, self._type_file = request, expand_home(request.tensor_type_file)
-        preset = find_preset(request.preset, request.pure)
+        preset = preset_for(request)
         overrides = parse_overrides(request.tensor_type)
         self._listed = read_overrides(self._type_file) if self._type_file else ()
         self._recipe = Recipe(
@@ -42,6 +43,8 @@ class GgufOrder:
             output_tensor_type=optional_format(request.output_tensor_type),
             allow_requantize=request.allow_requantize,
             keeps_trained_types=not request.allow_requantize,
+            runtime=request.for_,
+            is_named_by_size=request.for_ == "stock" and request.has_target and not request.names_a_preset,
         )
         if request.mtp not in MTP_MODES:
             raise BlockscaleError(f"unknown --mtp {request.mtp!r}; choose one of {', '.join(MTP_MODES)}")
@@ -50,7 +53,8 @@ class GgufOrder:
             dialect.tensor_id(preset.base, f"the preset {preset.name}")
         path = output_file(request.source, request.output, quantized_label(request, preset))
         self.destination = Destination(path, request.ids, limit)
-        if not request.dry_run:
+        self.knows_its_name = names_a_file(request.output) or not self._recipe.is_named_by_size
+        if self.knows_its_name and not request.dry_run:
             self._check_destination()
         self.calibration = calibration_options(request, path, target_size, preset)
         if self.calibration and request.mtp == "only":
@@ -84,13 +88,27 @@ class GgufOrder:
         if self._type_file and not self._listed:
             model.warnings.append(f"{self._type_file} has no effect: it lists no REGEX=TYPE item")
         inputs = [Path(self._type_file)] if self._type_file else []
-        return GgufPlanner(
-            model, traits, self._recipe, self.destination, importance, inputs, calibrated=calibrated
+        planner = GgufPlanner(
+            model,
+            traits,
+            self._recipe,
+            self.destination,
+            importance,
+            inputs,
+            calibrated=calibrated,
+            is_dry_run=request.dry_run,
         )
+        if not (self._recipe.is_named_by_size and self.calibration):
+            return planner
+        preset = nearest_preset(planner, self.calibration.target_size, self.calibration.target_bpw)
+        destination = replace(self.destination, path=output_file(request.source, request.output, preset.name))
+        return replace(planner, recipe=replace(self._recipe, preset=preset), destination=destination)
 
 
 class FolderOrder:
     """Its modules are imported late, since they bring the converter and ml_dtypes."""
+
+    knows_its_name = True
 
     def __init__(self, request: Request, limit: int | None) -> None:
         from blockscale.planning.schemes import scheme_named

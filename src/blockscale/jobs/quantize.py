@@ -22,6 +22,7 @@ def quantize_model(request: Request) -> Result:
 
     `output` is a file or a folder; by default the file is NAME-PRESET.gguf in the current folder.
     With `container="safetensors"` it is the folder to create, by default NAME-PRESET.
+    `for_` is `--for`: with "stock", the preset defaults to Q4_K_M.
     `tensor_type` holds "REGEX=TYPE" items, or maps REGEX to TYPE. Nothing is printed: notes and
     warnings are in the result, and an `observer` hears of them, and of progress, as the run goes.
     Bad input raises BlockscaleError.
@@ -61,6 +62,6 @@ def _order_of(request: Request) -> GgufOrder | FolderOrder:
         if request.dry_run or not (request.report or request.save_mix):
             raise
         order = checked_order(replace(request, force=True))
-        if not receipt_path(order.destination.path).exists():
+        if order.knows_its_name and not receipt_path(order.destination.path).exists():
             raise
         return order

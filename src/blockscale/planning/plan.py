@@ -62,6 +62,7 @@ class OutputPlan:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     folder: Path | None = None  # the new folder, if the shards are its files
+    runtimes: tuple[str, ...] = ()  # that load it
 
     @property
     def size(self) -> int:

@@ -43,6 +43,8 @@ class Recipe:
     keeps_trained_types: bool = False
     # Keep to llama-quantize's encoders, and allow the requantizing that it allows unasked.
     as_llama_quantize: bool = False
+    runtime: str | None = None  # `--for`, if it was given
+    is_named_by_size: bool = False  # then the preset is the one nearest to a size target, and labels the file
     mix: Mapping[str, Format] = field(default_factory=dict)  # what a size target chose in the preset's place
 
     @property

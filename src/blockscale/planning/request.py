@@ -18,13 +18,17 @@ Fields = ParamSpec("Fields")
 Outcome = TypeVar("Outcome")
 
 
+class _Default(str):
+    """Equal to a value that a caller may also give, but told from it by its type."""
+
+
 @dataclass(frozen=True)
 class Request:
-    """Each field, between the source and the observer, is the flag of that name."""
+    """Each field, but for the source and the observer, is the flag of that name."""
 
     source: str | Path
     output: str | Path | None = None
-    preset: str | int = "Q4_0_ROCMFP4"
+    preset: str | int = _Default("Q4_0_ROCMFP4")
     _: KW_ONLY
     container: str = "gguf"
     pure: bool = False
@@ -55,6 +59,15 @@ class Request:
     force: bool = False
     device: str = "cpu"
     observer: Observer | None = None
+    for_: str | None = None
+
+    @property
+    def names_a_preset(self) -> bool:
+        return not isinstance(self.preset, _Default)
+
+    @property
+    def has_target(self) -> bool:
+        return self.target_size is not None or self.target_bpw is not None
 
     def given(self) -> dict[str, Any]:
         """The flags that are not at their defaults."""
@@ -102,7 +115,7 @@ def takes_fields_of(
 
 
 def flag_of(name: str) -> str:
-    return _SHORT_FLAGS.get(name, f"--{name.replace('_', '-')}")
+    return _SHORT_FLAGS.get(name, f"--{name.rstrip('_').replace('_', '-')}")
 
 
 def expand_home(path: str | Path | None) -> str | None:

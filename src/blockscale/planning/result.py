@@ -50,6 +50,7 @@ class Result:
     notes: tuple[str, ...]
     warnings: tuple[str, ...]  # those of the plan come first
     calibration: Calibration | None = field(default=None, kw_only=True)
+    runtimes: tuple[str, ...] = field(default=(), kw_only=True)  # that load the output
 
 
 def summarize(
@@ -79,6 +80,7 @@ def summarize(
         tensors=tensors,
         notes=plan.notes,
         warnings=(*plan.warnings, *(_ruin_warnings(plan, errors) if errors else ()), *more_warnings),
+        runtimes=plan.runtimes,
     )
 
 

@@ -10,7 +10,7 @@ from blockscale.calibration.options import Options
 from blockscale.calibration.sizing.budget import Choice, Menus, best_mix, smallest_mix, upgrades
 from blockscale.calibration.sizing.survey import PROBE, Costs
 from blockscale.errors import BlockscaleError
-from blockscale.formats import Q4_0_ROCMFP4, Q4_0_ROCMFP4_FAST, FloatFormat, Format
+from blockscale.formats import Q2_K, Q4_0_ROCMFP4, Q4_0_ROCMFP4_FAST, FloatFormat, Format
 from blockscale.planning.gguf.planner import GgufPlanner
 from blockscale.planning.job import Job
 from blockscale.planning.plan import Decider, OutputPlan, PlannedTensor
@@ -46,13 +46,14 @@ class Sizing:
             )
 
     def _way_to_meet(self) -> str:
-        size, preset = self._options.target_size, self._planner.recipe.preset
+        size, types = self._options.target_size, self._options.types
         if size and size < _LEAST_MEANT_AS_BYTES:
             return f"--target-size {size} counts bytes, so add a unit, as in {size}MB or {size}GB"
-        smaller = (
-            "choose a ROCm preset, which has smaller types" if preset.is_stock else "allow smaller --types"
-        )
-        return f"raise the target, or {smaller}"
+        if Q2_K not in types:
+            return "raise the target, or allow smaller --types"
+        if any(tensor.columns % Q2_K.block_size for tensor in self._free):
+            return "raise the target, or use --for fork, whose small types also fit this model's rows"
+        return "raise the target"
 
     def job(self, costs: Costs) -> Job:
         """Only a real plan knows its padding and tensor scales, so the room is corrected until it fits."""

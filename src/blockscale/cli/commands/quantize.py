@@ -35,10 +35,14 @@ def _presets_starting(_context: click.Context, _parameter: click.Parameter, star
     "--type",
     "preset",
     metavar="PRESET",
-    default="Q4_0_ROCMFP4",
-    show_default=True,
     shell_complete=_presets_starting,
-    help="A preset's name or number. BF16 only converts.",
+    help="A preset's name or number. BF16 only converts.  [default: Q4_0_ROCMFP4; Q4_K_M for stock]",
+)
+@click.option(
+    "--for",
+    "for_",
+    type=click.Choice(["fork", "stock"]),
+    help="stock: only what llama.cpp, Ollama and LM Studio load.  [default: the preset's]",
 )
 @click.option(
     "--list-presets",
@@ -117,6 +121,8 @@ def command(as_json: bool, **options: Any) -> None:
     from blockscale.cli.summary import show_result
     from blockscale.jobs.quantize import quantize_model
 
+    if options["preset"] is None:
+        del options["preset"]
     # Ray reports a dead worker on stdout, which belongs to the result.
     with shown_progress() as observer, redirect_stdout(sys.stderr):
         result = quantize_model(**options, observer=observer)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from blockscale.errors import BlockscaleError
 from blockscale.files.gguf.dialects import ROCMFPX111
 from blockscale.files.gguf.tensor_lists import ROTATION_PREFIX, is_rotated
 from blockscale.files.model import Model
@@ -9,6 +10,8 @@ from blockscale.formats import FORK_FORMATS, Q2_0_ROCMFPX, Q6_0_ROCMFPX, Q8_0_RO
 from blockscale.models.blocks import architecture_of, mtp_layers
 from blockscale.planning.plan import Decider, PlannedTensor
 from blockscale.planning.presets import Preset
+from blockscale.planning.recipe import Recipe
+from blockscale.planning.roles import TABLES, role_of
 from blockscale.planning.runtimes import (
     APPLIED_TWICE_BY_THE_FORK,
     THE_FORK,
@@ -22,15 +25,24 @@ Tensors = Sequence[PlannedTensor]
 _LEAST_TABLE_BITS = 5
 
 
-def about_runtimes(model: Model, tensors: Tensors, preset: Preset, ids: str) -> Iterator[str]:
+def about_runtimes(model: Model, tensors: Tensors, recipe: Recipe, ids: str) -> Iterator[str]:
+    """With `--for stock`, a file that stock llama.cpp would refuse is an error."""
+    preset, rocm = recipe.preset, sorted({t.format.label for t in tensors if t.format in FORK_FORMATS})
+    if rocm and recipe.runtime == "stock":
+        first = next(tensor for tensor in tensors if tensor.format in FORK_FORMATS)
+        remedy = (
+            "use `blockscale export`" if first.copied else "choose a stock type, or leave out --for stock"
+        )
+        cause = f"{first.name} would be {first.format.label} ({first.reason})"
+        raise BlockscaleError(f"{cause}, which stock llama.cpp refuses; {remedy}")
     if ids != ROCMFPX111.name and any(tensor.format == Q2_0_ROCMFPX for tensor in tensors):
         yield (
             f"the id of {Q2_0_ROCMFPX.label}, {Q2_0_ROCMFPX.ggml_id}, means another type in some forks, and "
             f"ROCmFPX/ROCmFPX refuses it; for that one, write the {ROCMFPX111.name} ids"
         )
-    if preset.is_stock and (rocm := sorted({t.format.label for t in tensors if t.format in FORK_FORMATS})):
+    if rocm and preset.is_stock and not recipe.runtime:
         yield f"{preset.name} is a stock preset, but stock llama.cpp refuses a file with {some_of(rocm)}"
-    if any(tensor.format in FORK_FORMATS for tensor in tensors):
+    if rocm:
         yield from about_the_fork(model)
         if twice := [tensor.name for tensor in tensors if tensor.name.endswith(APPLIED_TWICE_BY_THE_FORK)]:
             yield (
@@ -50,7 +62,7 @@ def about_the_fork(model: Model) -> Iterator[str]:
         yield (
             f"{THE_FORK} does not know the architecture {architecture}, and stock llama.cpp does not know "
             "the ROCm types, so neither loads this file; unless your fork has both, choose a stock preset, "
-            "such as Q4_0, Q5_K_S or MXFP4_MOE"
+            "as --for stock does"
         )
     elif architecture in WITHOUT_MTP_IN_THE_FORK and mtp_layers(model):
         yield f"{THE_FORK} does not load a {architecture} that has an MTP head; for that fork, add --mtp drop"
@@ -70,6 +82,15 @@ def about_plain_rounding(tensors: Tensors, preset: Preset) -> Iterator[str]:
         yield (
             f"{Q8_0_ROCMFPX.label} clips large weights, and can lose more than the 4-bit default; "
             "Q8_0 is 3% larger and loses far less"
+        )
+
+
+def about_lack_of_importance(tensors: Tensors, preset: Preset) -> Iterator[str]:
+    needy = (t for t in tensors if t.format == preset.base and not t.copied and role_of(t.name) not in TABLES)
+    if preset.needs_importance and any(needy):
+        yield (
+            f"{preset.name} ruins a model without an importance matrix; "
+            "give one with --imatrix, or use `blockscale quantize --calibrate`"
         )
 
 

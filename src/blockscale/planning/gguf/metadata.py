@@ -36,7 +36,11 @@ def labels(metadata: Metadata, recipe: Recipe, tensors: Sequence[PlannedTensor])
     preset = recipe.preset
     if preset.file_type is None:
         file_type = metadata.get(FILE_TYPE_KEY) or u32(guess_file_type(tensors))
-    elif recipe.as_llama_quantize or not (telling := _unlike_the_preset(recipe, tensors)):
+    elif (
+        recipe.as_llama_quantize
+        or recipe.is_named_by_size
+        or not (telling := _unlike_the_preset(recipe, tensors))
+    ):
         file_type = u32(preset.file_type)
     else:
         file_type = u32(guess_file_type(telling))

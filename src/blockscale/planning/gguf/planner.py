@@ -4,9 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from blockscale.errors import BlockscaleError
 from blockscale.files.model import Model, Value
 from blockscale.formats import NVFP4
-from blockscale.planning.gguf.cautions import about_plain_rounding, about_runtimes, about_tables
+from blockscale.planning.gguf.cautions import (
+    about_lack_of_importance,
+    about_plain_rounding,
+    about_runtimes,
+    about_tables,
+)
 from blockscale.planning.gguf.importance import Importance, Matched, in_names_of, match_importance
 from blockscale.planning.gguf.metadata import for_weight_only_fp4, labels, with_edits
 from blockscale.planning.gguf.routing import Traits, idle_overrides, route
@@ -30,12 +36,13 @@ class GgufPlanner:
     first_edits: Sequence[tuple[str, Value]] = ()
     last_edits: Sequence[tuple[str, Value]] = ()
     calibrated: bool = False
+    is_dry_run: bool = False
 
     def job(self) -> Job:
         model, recipe, importance = self.model, self.recipe, self.importance
         ordered = sorted(model.tensors, key=lambda tensor: file_order(tensor.name))
         has_imatrix = bool(importance and importance.entries)
-        routed = {t.name: t for t in route(ordered, self.traits, recipe, has_imatrix)}
+        routed = {t.name: t for t in route(ordered, self.traits, recipe, has_imatrix, self.calibrated)}
         tensors = [
             replace(routed[tensor.name], shard=getattr(tensor, "shard", 0))
             for tensor in (model.tensors if self.destination.keep_split else ordered)
@@ -55,11 +62,15 @@ class GgufPlanner:
         plan = place(rescaled.tensors, metadata, self.destination, len(model.files))
         warnings = [*model.warnings, *idle_overrides(tensors, recipe), *matched.warnings, *plan.warnings]
         warnings += (
-            *about_runtimes(model, rescaled.tensors, recipe.preset, self.destination.ids),
+            *about_runtimes(model, rescaled.tensors, recipe, self.destination.ids),
             *about_tables(tensors),
         )
         if not self.calibrated:
             warnings += about_plain_rounding(tensors, recipe.preset)
+            for fault in () if has_imatrix else about_lack_of_importance(tensors, recipe.preset):
+                if not self.is_dry_run:
+                    raise BlockscaleError(fault)
+                warnings.append(fault)
         notes = *model.notes, *requantizing_notes(model.tensors), *rescaled.notes
         if any(tensor.decider == Decider.TRAINED_TYPE for tensor in tensors):
             notes += (

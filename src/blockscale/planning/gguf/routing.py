@@ -1,5 +1,6 @@
 """Choose each tensor's type: overrides first, then the preset, then a fallback if its rows do not fit."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,9 +9,13 @@ from blockscale.errors import BlockscaleError
 from blockscale.files.model import LazyTensor, Model
 from blockscale.formats import (
     F16,
+    IQ4_NL,
+    IQ4_XS,
     MXFP4,
     NVFP4,
+    Q2_K,
     Q3_0_ROCMFPX,
+    Q3_K,
     Q4_0,
     Q4_0_ROCMFP4,
     Q4_0_ROCMFP4_FAST,
@@ -26,13 +31,26 @@ from blockscale.formats import (
 )
 from blockscale.models.blocks import architecture_of, block_of, hyperparameter, layer_count
 from blockscale.planning.plan import Decider, PlannedTensor
-from blockscale.planning.presets import LayerContext, Preset
+from blockscale.planning.presets import Preset
 from blockscale.planning.recipe import Override, Recipe, exact_override
-from blockscale.planning.roles import FEED_FORWARD, HEADS, Role, is_eligible, role_of
+from blockscale.planning.roles import FEED_FORWARD, Role, is_eligible, role_of
+from blockscale.planning.rules import LayerContext
 from blockscale.planning.runtimes import UNKNOWN_TO_THE_FORK
 
 # For rows that split into blocks of 32 but not into the type's own. All else falls back to F16.
-_FALLBACKS: dict[Format, Format] = {Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0, NVFP4: Q5_0}
+_FALLBACKS: dict[Format, Format] = {
+    Q2_K: Q4_0,
+    Q3_K: Q4_0,
+    Q4_K: Q5_0,
+    Q5_K: Q5_1,
+    Q6_K: Q8_0,
+    IQ4_XS: IQ4_NL,
+    NVFP4: Q5_0,
+}
+_SMALL_AND_SENSITIVE = {
+    "glm5-next": r"attn_q_[ab]|nextn\.eh_proj",
+    "muse-spark": r"ffn_latent|attn_gate\.weight",
+}
 _ROCMFP4_TYPES = (Q4_0_ROCMFP4, Q4_0_ROCMFP4_FAST)
 _TOO_COARSE_FOR_MTP = (*_ROCMFP4_TYPES, Q3_0_ROCMFPX, Q4_0)
 
@@ -46,28 +64,29 @@ class Traits:
     experts: int
     tied: bool
     is_70b: bool  # as llama.cpp's loader classes it
+    queries_per_key: int  # in the first layer; 0 if it has no attention
 
     @classmethod
     def of(cls, model: Model) -> "Traits":
         architecture, layers = architecture_of(model), layer_count(model)
         experts = hyperparameter(model, "expert_count")
-        heads = hyperparameter(model, "attention.head_count")
-        grouped_queries = hyperparameter(model, "attention.head_count_kv") not in (0, heads)
+        heads, key_heads = (hyperparameter(model, f"attention.head_count{kind}") for kind in ("", "_kv"))
+        grouped_queries = key_heads not in (0, heads)
         is_70b = layers == 80 and (
             grouped_queries and experts != 8
             if architecture == "llama"
             else architecture in ("qwen2", "olmo", "deci")
         )
         tied = all(role_of(tensor.name) != Role.OUTPUT for tensor in model.tensors)
-        return cls(architecture, layers, experts, tied, is_70b)
+        return cls(architecture, layers, experts, tied, is_70b, key_heads and heads // key_heads)
 
 
 def route(
-    tensors: list[LazyTensor], traits: Traits, recipe: Recipe, has_imatrix: bool
+    tensors: list[LazyTensor], traits: Traits, recipe: Recipe, has_imatrix: bool, is_calibrated: bool
 ) -> list[PlannedTensor]:
     """A type and a reason for each of `tensors`, which are in file order."""
     seen: Counter[Role] = Counter()
-    planned = []
+    planned, values = [], sum(role_of(tensor.name) == Role.V for tensor in tensors)
     for tensor in tensors:
         kept = PlannedTensor.copy_of(tensor, Decider.NEVER_QUANTIZED)
         if not is_eligible(tensor, traits.architecture):
@@ -79,6 +98,9 @@ def route(
         # In a dense model llama-quantize numbers the feed-forward layers by counting them. Overridden
         # tensors count here too, so that an override changes no tensor but its own.
         layer = seen[role] if role in FEED_FORWARD and traits.experts <= 1 else block_of(tensor.name) or 0
+        place = LayerContext(layer, traits.layers, has_imatrix, is_calibrated, traits.queries_per_key)
+        if role == Role.V and recipe.preset.is_upstreams_mix:
+            place = place._replace(i=seen[role], n=values)
         seen[role] += 1
         asked = _asked_for(kept, role, recipe)
         if (not asked or asked[1] == Decider.PURE) and _keeps_its_trained_type(tensor, traits, recipe):
@@ -87,7 +109,7 @@ def route(
             wanted, decider = asked
             reason = str(decider)
         else:
-            place, decider = LayerContext(layer, traits.layers, has_imatrix), Decider.PRESET
+            decider = Decider.PRESET
             wanted, reason = _from_preset(kept, role, place, traits, recipe.preset)
         fitting = _fit(wanted, tensor.columns)
         chosen = replace(
@@ -156,13 +178,18 @@ def _from_preset(
     is_expert = "_exps." in tensor.name if traits.architecture in UNKNOWN_TO_THE_FORK else tensor.matrices > 1
     if preset.outside_experts and not is_expert:
         return preset.outside_experts, "preset: not an expert"
-    if traits.experts == 8 and role in preset.with_eight_experts:
-        return Q8_0, "preset: eight experts"
-    if preset.falcon_head and role in HEADS and traits.architecture == "falcon":
-        return preset.falcon_head, "preset: falcon's head"
+    small = _SMALL_AND_SENSITIVE.get(traits.architecture)
+    if preset.is_upstreams_mix and small and re.search(small, tensor.name):
+        return Q8_0, f"preset: rule for {traits.architecture}"
+    for applies, rules, reason in (
+        (traits.experts == 8, preset.with_eight_experts, "eight experts"),
+        (traits.architecture == "falcon", preset.in_falcon, "rule for falcon"),
+    ):
+        if applies and role in rules:
+            return rules[role].choose(place) or preset.base, f"preset: {reason}"
     promoted = preset.rules[role].choose(place) if role in preset.rules else None
     chosen = promoted or preset.base
-    if role == Role.V and chosen == Q4_K and traits.is_70b:
+    if role == Role.V and chosen in (Q3_K, Q4_K) and traits.is_70b:
         return Q5_K, "preset: 70B model"
     if role == Role.MTP_PROJECTION and chosen in _TOO_COARSE_FOR_MTP:
         return Q8_0, "preset: rule for mtp"

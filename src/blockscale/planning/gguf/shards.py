@@ -11,6 +11,7 @@ from blockscale.files.model import Metadata
 from blockscale.files.staging.output import OutputFile
 from blockscale.planning.job import Destination
 from blockscale.planning.plan import OutputPlan, PlannedTensor
+from blockscale.planning.runtimes import runtimes_for
 from blockscale.words import format_size, some_of
 
 Group = Sequence[PlannedTensor]
@@ -41,7 +42,10 @@ def place(tensors: Group, metadata: Metadata, destination: Destination, source_s
         f"one tensor, or the metadata, is alone over --split-max-size ({format_size(limit or 0)}) "
         f"in {some_of(oversized)}"
     )
-    return OutputPlan(tuple(placed), tuple(shards), warnings=(warning,) if oversized else ())
+    runtimes = runtimes_for(metadata, {tensor.format for tensor in tensors}, ids)
+    return OutputPlan(
+        tuple(placed), tuple(shards), warnings=(warning,) if oversized else (), runtimes=runtimes
+    )
 
 
 def _split_by_size(tensors: Group, metadata: Metadata, ids: str, limit: int | None) -> list[Group]:

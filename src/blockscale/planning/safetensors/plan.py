@@ -67,7 +67,8 @@ def plan_folder(
     files.append(json_file(folder / CONFIG, _config(source, scheme, tensors)))
     for path in _side_files(source.folder):
         files.append(OutputFile.holding(folder / path.relative_to(source.folder), read_bytes(path)))
-    return OutputPlan(tuple(placed), tuple(files), tuple(_notes(source)), tuple(warnings), folder)
+    runtimes = ("vLLM",) if source.experts and scheme.scales_experts else ("transformers", "vLLM")
+    return OutputPlan(tuple(placed), tuple(files), tuple(_notes(source)), tuple(warnings), folder, runtimes)
 
 
 def _choose(source: LinearCheckpoint, scheme: Scheme, calibrated: bool) -> list[PlannedTensor]:
