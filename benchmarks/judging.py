@@ -40,10 +40,19 @@ class Divergences(NamedTuple):
         return [Divergences(part) for part in np.split(self.chunks, len(KINDS))]
 
 
+def _modules() -> list[str]:
+    return [Path(sysconfig.get_path("stdlib"), f"{name}.py").read_text("utf-8") for name in _MODULES]
+
+
+def python_code(chunks: int) -> str:
+    """Pieces from all over the modules, of a little more than a chunk each."""
+    whole, length = "\n\n".join(_modules()), 5 * CONTEXT
+    return "\n".join(whole[start:][:length] for start in np.linspace(0, len(whole) - length, chunks + 1, dtype=int))
+
+
 def judged_chunks(model: str | Path, prose: Path) -> np.ndarray:
     """The start of the prose; and chunks spread over Python's language manual and some of its modules."""
-    library, tokenizer = Path(sysconfig.get_path("stdlib")), Tokenizer(open_model(model))
-    texts = dict.fromkeys(topics.values()), ((library / f"{name}.py").read_text("utf-8") for name in _MODULES)
+    tokenizer, texts = Tokenizer(open_model(model)), (dict.fromkeys(topics.values()), _modules())
     parts = [read_chunks(tokenizer, prose, CONTEXT, CHUNKS_OF_A_KIND, Observer())]
     if len(parts[0]) < CHUNKS_OF_A_KIND:
         raise SystemExit(f"{prose} has fewer than {CHUNKS_OF_A_KIND * CONTEXT:,} tokens")

@@ -10,9 +10,10 @@ from pathlib import Path
 from fork import FOR_CALIBRATED, compared
 from measuring import TARGET_HEADER, print_table
 from quality import judged, ratio
+from synthetic import GRANITE
 from variants import Variants
 
-MODELS = ("ibm-granite/granite-4.0-350m",)
+MODELS = (GRANITE,)
 
 
 def rows(model: str, program: str, text: Path, calibration: Path) -> Iterator[tuple]:

@@ -18,9 +18,9 @@ class Variants:
         identity = hashlib.sha256(code_digest() + text.read_bytes()).hexdigest()[:8]
         self.folder = WORK / f"{self.base.stem}-{identity}"
         self.folder.mkdir(exist_ok=True)
-        calibrated = "--calibration-text", text, "--calibration-tokens", TOKENS
+        self._calibrated = calibrated = "--calibration-text", text, "--calibration-tokens", TOKENS
         self._statistics = self.folder / "statistics.json"
-        surveyed = *calibrated, "--statistics", self._statistics
+        self._surveyed = surveyed = *calibrated, "--statistics", self._statistics
         self._flags = {
             "imatrix": ("--text", text, "--chunks", TOKENS // 512),
             "weighted": (*PURE, "--imatrix", self.path("imatrix")),
@@ -47,6 +47,14 @@ class Variants:
                 self.made("imatrix")
             self._make(name)
         return self.path(name)
+
+    def calibrated_to(self, preset: str) -> Path:
+        self._flags[preset] = *self._calibrated, "-t", preset
+        return self.made(preset)
+
+    def for_stock(self, size: int) -> Path:
+        self._flags[name := f"stock-{size}"] = *self._surveyed, "--for", "stock", "--target-size", size
+        return self.made(name)
 
     def _make(self, name: str) -> Run:
         command = "imatrix" if name == "imatrix" else "quantize"

@@ -12,6 +12,7 @@ from blockscale.kernels.codecs.fitting import (
     round_even,
     sum_of_squares,
     total,
+    whole_in,
 )
 from blockscale.kernels.codecs.tile import Tile, quad_of
 from blockscale.simd.vector import (
@@ -19,13 +20,16 @@ from blockscale.simd.vector import (
     F32,
     I32,
     U32,
+    Element,
     Ptr,
     Vec,
-    clamp,
     compiled,
     convert,
+    lanes_of,
     minimum,
+    native_lanes,
     round_to,
+    shuffle,
     sqrt,
     stack,
     traced,
@@ -40,6 +44,36 @@ def _multiples(values: Ptr, _: Ptr, size: int, most: int, codes: Ptr) -> Vec:
     for i in range(size):
         codes[i] = round_even(gain * values[i])
     return high / most
+
+
+@traced
+def _wide_room(element: Element) -> Ptr:
+    return stack(32, element, 2 * native_lanes())
+
+
+@traced
+def _joined(first: Vec, second: Vec) -> Vec:
+    return shuffle(first, second, range(2 * first.lanes))
+
+
+@traced
+def _halves(wide: Vec) -> tuple[Vec, Vec]:
+    return lanes_of(wide, 0, wide.lanes // 2), lanes_of(wide, wide.lanes // 2, wide.lanes // 2)
+
+
+@compiled
+def _fit_two(
+    x: Ptr, w: Ptr, size: int, top: int, trials: tuple, codes: Ptr, scales: Ptr, shifts: Ptr
+) -> None:
+    """Two groups side by side, in vectors of two registers."""
+    wide_x, wide_w, wide_codes = _wide_room(F32), _wide_room(F32), _wide_room(I32)
+    for i in range(size):
+        wide_x[i], wide_w[i] = _joined(x[i], x[size + i]), _joined(w[i], w[size + i])
+    scale, offset = fit_affine(wide_x, wide_w, size, top, trials, wide_codes)
+    scales[0], scales[1] = _halves(scale)
+    shifts[0], shifts[1] = _halves(-offset)
+    for i in range(size):
+        codes[i], codes[size + i] = _halves(wide_codes[i])
 
 
 class FamilyCodec(Codec[AffineKFormat]):
@@ -90,30 +124,32 @@ class FamilyCodec(Codec[AffineKFormat]):
 
         @compiled
         def encode(x: Ptr, importance: Ptr, _: Vec, tile: Ptr) -> None:
-            w, codes, quads = stack(size), stack(256, I32), stack(64, U32)
+            w, codes, quads = stack(256), stack(256, I32), stack(64, U32)
             scales, offsets, sums = stack(groups), stack(groups), stack(groups)
-            a, b = stack(groups, I32), stack(groups, I32)
+            a, b, final = stack(groups, I32), stack(groups, I32), stack(256, I32)
             variance = factor * sum_of_squares(x, 256) / 256
             for j in range(groups):
                 group = x + size * j
                 if weighted:
-                    weigh(group, importance + size * j, variance, size, w)
-                    sums[j] = total(w, size)
+                    weigh(group, importance + size * j, variance, size, w + size * j)
+                    sums[j] = total(w + size * j, size)
                 else:
                     rms = sqrt(sum_of_squares(group, size) / size)
                     for i in range(size):
-                        w[i] = abs(group[i]) if is_absolute else rms + abs(group[i])
-                scales[j], offset = fit_affine(group, w, size, top, trials, codes + size * j)
-                offsets[j] = -offset
+                        w[size * j + i] = abs(group[i]) if is_absolute else rms + abs(group[i])
+            for j in range(0, groups, 2):
+                first = size * j
+                _fit_two(x + first, w + first, size, top, trials, codes + first, scales + j, offsets + j)
             d, dmin = fit_scales(scales, sums, groups, most, a), fit_scales(offsets, sums, groups, most, b)
             for j in range(groups):
                 a[j], b[j] = as_stored(a[j], b[j])
                 step, shift = round_to(d, F16) * convert(a[j], F32), round_to(dmin, F16) * convert(b[j], F32)
                 for i in range(size * j, size * j + size):
-                    refitted = convert(clamp(round_even((x[i] + shift) / step), 0, top), I32)
-                    codes[i] = where(step == 0, codes[i], refitted)
+                    final[i] = where(
+                        step == 0, codes[i], convert(whole_in((x[i] + shift) / step, 0, top), I32)
+                    )
             for i in range(64):
-                quads[i] = quad_of(codes + 4 * i)
+                quads[i] = quad_of(final + 4 * i)
             pack(tile, quads, d, dmin, a, b)
 
         return encode

@@ -31,7 +31,7 @@ from blockscale.simd.vector import (
 
 _LOWEST, _FIRST_TRIED, _TRIALS = LEVELS[0], TRIED_EXTREMES[0], len(TRIED_EXTREMES)
 _BRACKETS = Brackets(LEVELS, reach=_FIRST_TRIED / _LOWEST - 1)
-_AT_ONCE, _TERMS = 5, 5  # trials whose sums are in registers; vectors kept for a value
+_AT_ONCE, _TERMS = 3, 5  # trials whose sums are in registers; vectors kept for a value
 _ALL_TERMS = 32 * _TERMS
 
 
@@ -86,7 +86,6 @@ def _fit(x: Ptr, w: Ptr) -> Vec:
     for i in range(32):
         level = _level(gain * x[i])
         first_p, first_q = first_p + w[i] * level * x[i], first_q + w[i] * level * level
-    for i in range(32):
         _note_terms(x[i], w[i], -gain * x[i], terms + i * _TERMS)
     scale = where(first_q > 0, first_p / first_q, 0.0)
     best = scale * first_p

@@ -12,6 +12,7 @@ from blockscale.kernels.codecs.fitting import (
     round_even,
     sum_of_squares,
     total,
+    whole_in,
 )
 from blockscale.kernels.codecs.tile import Tile, quad_of, union
 from blockscale.simd.vector import (
@@ -21,6 +22,7 @@ from blockscale.simd.vector import (
     U32,
     Ptr,
     Vec,
+    any_lane,
     clamp,
     compiled,
     convert,
@@ -75,8 +77,9 @@ def _six_bit_fitter(weighted: bool) -> Callable[..., Vec]:
         empty, gain = abs(extreme) < NEGLIGIBLE, -128.0 / extreme
         for j in range(16):
             c[j] = where(empty, 0, _as_byte(minimum(round_even(gain * scales[j]), 127)))
-        for i in range(256):
-            codes[i] = where(empty, 0, codes[i])
+        if any_lane(empty):
+            for i in range(256):
+                codes[i] = where(empty, 0, codes[i])
         return where(empty, 0.0, 1.0 / gain)
 
     return fit
@@ -125,15 +128,15 @@ class FamilyCodec(Codec[SymmetricKFormat]):
 
         @compiled
         def encode(x: Ptr, importance: Ptr, _: Vec, tile: Ptr) -> None:
-            codes, quads, c = stack(256, I32), stack(64, U32), stack(16, I32)
+            codes, final, quads, c = stack(256, I32), stack(256, I32), stack(64, U32), stack(16, I32)
             d = fit(x, importance, codes, c)
             for j in range(16):
                 step = round_to(d, F16) * convert(c[j], F32)
                 for i in range(16 * j, 16 * j + 16):
-                    refitted = convert(clamp(round_even(x[i] / step), -half, half - 1), I32) + half
-                    codes[i] = where(step == 0, codes[i], refitted)
+                    refitted = convert(whole_in(x[i] / step, -half, half - 1), I32) + half
+                    final[i] = where(step == 0, codes[i], refitted)
             for i in range(64):
-                quads[i] = quad_of(codes + 4 * i)
+                quads[i] = quad_of(final + 4 * i)
             pack(tile, quads, d, c)
 
         return encode

@@ -62,6 +62,7 @@ from blockscale.simd.vector.values import (
     U32,
     Element,
     Vec,
+    VecLike,
     building,
     convert,
 )

@@ -24,10 +24,17 @@ def dot_bytes(total: Vec, weights: Sequence[Vec], inputs: Sequence[Vec], largest
             total = _dot_on_arm(total, w, x, largest) if isa.is_arm else _dot_on_x86(total, w, x)
         return total
 
-    # Products in 16 bits, summed there for as long as they cannot overflow.
-    if instruction := _MULTIPLY_BYTES.get(isa.name):
-        if largest > 128:
-            pairs, largest = [(w & part, x) for w, x in pairs for part in (127, 128)], 128
+    if largest > 128 and isa.name in _MULTIPLY_BYTES:  # a pair of products would saturate
+        high = _sum_in_16_bits(
+            splat(0, I32), [(bitcast(bitcast(w, U16) >> 4, U8) & 15, x) for w, x in pairs], 15
+        )
+        return _sum_in_16_bits(total, [(w & 15, x) for w, x in pairs], 15) + (high << 4)
+    return _sum_in_16_bits(total, pairs, largest)
+
+
+def _sum_in_16_bits(total: Vec, pairs: Sequence[tuple[Vec, Vec]], largest: int) -> Vec:
+    """The products are summed there for as long as they cannot overflow."""
+    if instruction := _MULTIPLY_BYTES.get(building.isa.name):
         result = llvm_type(I16, 2 * total.lanes)
         terms = [
             Vec(I16, 2 * total.lanes, call_llvm(instruction, result, w.value, x.value)) for w, x in pairs
