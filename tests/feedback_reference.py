@@ -19,25 +19,37 @@ def usable_levels(fmt):
 
 def block_units(fmt, aims):
     """What a K block's scales and offsets are whole multiples of. `aims` is [rows, block size]."""
-    groups, levels = aims.reshape(len(aims), fmt.groups, -1), usable_levels(fmt)
+    groups = aims.reshape(len(aims), fmt.groups, -1)
+    typical = abs(places(fmt)).mean()
     if fmt.has_offsets:
         low, most = np.minimum(groups.min(axis=2), 0), 2**fmt.scale_bits - 1
-        needed = (groups.max(axis=2) - low) / levels[-1], -low
+        needed = (groups.max(axis=2) - low) / typical, -low
     else:
         most = 2 ** (fmt.scale_bits - 1) - 1
-        needed = (abs(groups).max(axis=2) / -levels[0],) * 2
+        needed = (abs(groups).max(axis=2) / typical,) * 2
     return most, *(half(np.maximum(own.max(axis=1) * HEADROOM / most, 2.0**-24)) for own in needed)
+
+
+def places(fmt):
+    """The steps that a group spans, or the level of its extreme value."""
+    levels = usable_levels(fmt)
+    low, top = levels[0], levels[-1]
+    if fmt.has_offsets:
+        return np.array([3.6]) if top == 3 else np.linspace(top * 23 / 24, top + 1.2, 16)
+    if (np.diff(levels) == 1).all():
+        return np.linspace(min(0.8 * low, low + 12), low - 1.5, 16)
+    return np.r_[low * np.linspace(0.83, 1.15, 9), top * np.linspace(0.88, 1.2, 7)]
 
 
 def candidates(fmt, aims, units):
     """Each scale and offset that is tried for a group."""
     levels, low, high, largest = usable_levels(fmt), aims.min(axis=1), aims.max(axis=1), abs(aims).max(axis=1)
 
-    def stored(value, which, signed=False):
+    def stored(value, which, signed=False, move=0):
         if not fmt.scale_bits:
             return half(value)
         most, unit = units[0], units[1 + which]
-        return unit * np.rint(value / unit).clip(-most * signed, most)
+        return unit * (np.rint(value / unit) + move).clip(-most * signed, most)
 
     if fmt.scale_type == "e8m0":
         return [(2 ** (np.floor(np.log2(largest)) - 3 + step), 0) for step in (-1, 0, 1)]
@@ -47,14 +59,14 @@ def candidates(fmt, aims, units):
         return [(SCALES[(nearest + step).clip(1, LAST_SCALE)].astype(np.float64), 0) for step in steps]
     if not fmt.has_offsets:
         extreme = np.where(high > -low, high, low)
-        return [
-            (stored(extreme / (levels[0] + shift), 0, True), 0) for shift in np.arange(1.25, -1.75, -0.25)
-        ]
+        return [(stored(extreme / place, 0, True), 0) for place in places(fmt)]
     found, low = [], np.minimum(low, 0) if fmt.scale_bits else low
-    for width in levels[-1] + np.arange(-0.5, 2, 0.5):
-        scale = stored((high - low) / width, 0)
-        for shift in (-0.25, 0, 0.25):
-            found.append((scale, -stored(scale * (levels[-1] / 2 - shift) - (high + low) / 2, 1)))
+    tries = [(width, 0.06 * (7 * n % 16) - 0.45, 0, 0) for n, width in enumerate(places(fmt))]
+    if len(tries) == 1:
+        tries = [(3.6, 0, a, b) for a in range(-1, 2) for b in range(-2, 3)]
+    for width, shift, a, b in tries:
+        scale = stored((high - low) / width, 0, move=a)
+        found.append((scale, -stored(scale * (levels[-1] / 2 - shift) - (high + low) / 2, 1, move=b)))
     return found
 
 

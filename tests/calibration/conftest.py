@@ -10,3 +10,9 @@ def source(tmp_path_factory):
 @pytest.fixture(scope="session")
 def text(tmp_path_factory):
     return write_text(tmp_path_factory.mktemp("text"))
+
+
+@pytest.fixture
+def without_refitting(monkeypatch):
+    """A block keeps the units that its levels were chosen under."""
+    monkeypatch.setattr("blockscale.calibration.fitting.units._refitted", lambda outcome, *_: outcome)

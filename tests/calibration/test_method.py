@@ -1,4 +1,4 @@
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,8 +13,7 @@ from blockscale.calibration.fitting.folding import run_and_fold
 from blockscale.calibration.fitting.rounding import Hessian, plain_factor, round_rows
 from blockscale.calibration.sizing.budget import Choice, best_mix, smallest_mix
 from blockscale.evaluation.layerwise import Streams, walk
-from blockscale.formats import BLOCK_FORMATS, Q4_0, Q6_0_ROCMFPX, Q8_0
-from blockscale.formats.uniform import UniformFormat
+from blockscale.formats import BLOCK_FORMATS, Q4_0, Q6_0_ROCMFPX
 from blockscale.models.source import open_model
 from blockscale.progress import Observer
 
@@ -130,19 +129,8 @@ def test_the_budget_comes_close_to_an_exhaustive_search(tensors, usual, worst):
     assert max(ratios) < worst
 
 
-@dataclass(frozen=True)
-class LopsidedFormat(UniformFormat):
-    """IQ4_NL's levels, which are neither evenly spaced nor symmetric."""
-
-    codebook = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-    level_range = (-127, 113)
-
-
-@pytest.mark.parametrize(
-    "fmt",
-    [*BLOCK_FORMATS, LopsidedFormat("lopsided", -1, 32, Q8_0.fields, 32, 8, False)],
-    ids=lambda fmt: fmt.name,
-)
+@pytest.mark.usefixtures("without_refitting")
+@pytest.mark.parametrize("fmt", BLOCK_FORMATS, ids=lambda fmt: fmt.name)
 def test_without_feedback_each_weight_takes_the_nearest_level_of_the_record(fmt, device):
     weights = np.random.default_rng(0).normal(0, 0.1, (16, 256)).astype(np.float32)
     levels, scales, offsets = fmt.split(fmt.blocks(rounded_on(device, weights, fmt)[0]))

@@ -5,14 +5,20 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from calibrating import correlated
-from feedback_reference import expected_groups
+from feedback_reference import HEADROOM, expected_groups
 
 from blockscale.array_api import on_host
 from blockscale.backends.choice import open_device
 from blockscale.backends.cpu.cholesky import cholesky, solve
+from blockscale.calibration.fitting import units
 from blockscale.calibration.fitting.rounding import Hessian, round_rows
-from blockscale.formats import BLOCK_FORMATS, Q4_0_ROCMFP4, Q4_K
+from blockscale.formats import BLOCK_FORMATS, IQ4_XS, Q2_K, Q4_0_ROCMFP4
 from blockscale.progress import Observer
+
+
+@pytest.fixture
+def one_guess(monkeypatch, without_refitting):
+    monkeypatch.setattr(units, "HEADROOMS", [(HEADROOM, HEADROOM)])
 
 
 def assert_follows_the_reference(fmt, device_name="cpu"):
@@ -31,13 +37,48 @@ def assert_follows_the_reference(fmt, device_name="cpu"):
 
 @pytest.mark.parametrize("fmt", BLOCK_FORMATS, ids=lambda fmt: fmt.name)
 @pytest.mark.parametrize("device", ["cpu", "torch"])
-def test_the_kernel_follows_the_reference(fmt, device):
+def test_the_kernel_follows_the_reference(fmt, device, one_guess):
     assert_follows_the_reference(fmt, device)
 
 
-@pytest.mark.parametrize("fmt", [Q4_0_ROCMFP4, Q4_K], ids=lambda fmt: fmt.name)
-def test_so_it_does_on_every_instruction_set(fmt, isa):
+@pytest.mark.parametrize("fmt", [Q4_0_ROCMFP4, Q2_K, IQ4_XS], ids=lambda fmt: fmt.name)
+def test_so_it_does_on_every_instruction_set(fmt, isa, one_guess):
     assert_follows_the_reference(fmt)
+
+
+@pytest.mark.parametrize("fmt", [fmt for fmt in BLOCK_FORMATS if fmt.scale_bits], ids=lambda fmt: fmt.name)
+@pytest.mark.parametrize("device_name", ["cpu", "torch"])
+def test_a_row_takes_its_best_guess_at_the_units_and_then_those_of_least_squares(
+    fmt, device_name, monkeypatch
+):
+    device = open_device(device_name, 1, Observer())
+    weights = np.random.default_rng(1).normal(0, 0.1, (32, 256)).astype(np.float32)
+    factor = Hessian(device.put(correlated(256)), 1024, device.algebra).factor(fmt)
+    root = (on_host(factor.feedback) * np.sqrt(factor.costs, dtype=np.float64))[np.argsort(factor.order)]
+
+    def rounded():
+        data = on_host(round_rows(device.put(weights), fmt, factor, device.algebra).data)
+        return data, (((weights - fmt.decode(data)) @ root) ** 2).sum(axis=1)
+
+    data, final = rounded()
+    monkeypatch.setattr(units, "_refitted", lambda outcome, *_: outcome)
+    best, guessed = rounded()[1], []
+    for guess in units.HEADROOMS:
+        monkeypatch.setattr(units, "HEADROOMS", [guess])
+        guessed.append(rounded()[1])
+    np.testing.assert_allclose(best, np.min(guessed, axis=0), rtol=1e-5)
+    assert (final <= best * (1 + 1e-5)).all() and final.sum() < best.sum()
+
+    levels, scales, offsets = fmt.split(fmt.blocks(data))
+    parts = [
+        levels * scales.repeat(fmt.group_size, 1),
+        *([offsets.repeat(fmt.group_size, 1)] if fmt.has_offsets else []),
+    ]
+    fits = [
+        np.linalg.lstsq(own.T, aim)[1][0]
+        for own, aim in zip(np.stack(parts, 1) @ root, weights @ root, strict=True)
+    ]
+    assert final.sum() < 1.002 * sum(fits)  # the units are rounded to fp16
 
 
 @pytest.mark.parametrize("size", [1, 255, 256, 257, 700])

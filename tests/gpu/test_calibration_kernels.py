@@ -47,11 +47,16 @@ def awkward_weights(rows, columns):
 
 
 @pytest.mark.parametrize("fmt", BLOCK_FORMATS, ids=lambda fmt: fmt.name)
-def test_the_codes_are_those_of_plain_torch(fmt, device, same_products):
+def test_the_codes_are_those_of_plain_torch(fmt, device, same_products, monkeypatch):
     """A whole panel, and one more block. A GPU may settle a near tie the other way, which changes its row."""
     from blockscale.gpu.rounding import panel_rounder
 
-    rows, columns = 16 if INTERPRETED else 1000, panel_width(fmt) + fmt.block_size
+    if INTERPRETED:  # which is slow
+        monkeypatch.setattr("blockscale.calibration.fitting.units.HEADROOMS", [(1.1, 1.0)])
+    rows, columns = (
+        16 if INTERPRETED else 1000,
+        panel_width(fmt) + fmt.block_size * (fmt.block_size < 256 or not INTERPRETED),
+    )
     factor = Hessian(device.put(correlated(columns)), 1024, device.algebra).factor(fmt)
 
     def rounded(rounder):

@@ -26,7 +26,7 @@ def test_the_kernels_compile_for_every_type(name, compile_for, tmp_path):
 
     kernels, floats = compile_for(name), torch.zeros(256, 16)
     for fmt in BLOCK_FORMATS:
-        panel_rounder(fmt)(*[floats] * 5, floats.to(torch.int8), floats, floats)
+        panel_rounder(fmt)(*[floats] * 6, floats.to(torch.int8), floats, floats)
     assert len(set(kernels)) >= len(set(map(search_for, BLOCK_FORMATS)))
     for fmt, chosen in itertools.product((Q4_0, Q8_0), (None, torch.zeros(1, dtype=torch.int64))):
         rough_product(

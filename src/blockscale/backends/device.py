@@ -19,7 +19,7 @@ from blockscale.models.tracer import Trace
 INSTALL_TORCH = "install the build for your GPU from https://pytorch.org/get-started/locally/"
 
 Outcome = TypeVar("Outcome")
-# Takes weights, carried, feedback and costs, and fills errors, levels, parameters and losses.
+# Takes weights, carried, feedback, costs and units, and fills errors, levels, parameters and losses.
 # kernels/feedback/kernel.py describes them.
 PanelRounder = Callable[..., None]
 

@@ -14,8 +14,7 @@ from torch import Tensor
 from blockscale.formats import BlockFormat, rocm, search
 from blockscale.gpu.elements import as_bits, as_float
 
-_ROWS, _CANDIDATES = tl.constexpr(16), tl.constexpr(16)
-_HEADROOM, _LEAST_UNIT = tl.constexpr(search.HEADROOM), tl.constexpr(search.LEAST_UNIT)
+_ROWS, _CANDIDATES = tl.constexpr(16), tl.constexpr(search.MOST_CANDIDATES)
 _LAST_SCALE, _INFINITY = tl.constexpr(rocm.LAST_SCALE), tl.constexpr(float("inf"))
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # a sum with it has no bits for a fraction
 
@@ -37,13 +36,23 @@ def _whole(v: tl.tensor, least: tl.constexpr, most: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _as_half(v: tl.tensor) -> tl.tensor:
-    return v.to(tl.float16).to(tl.float32)
+def _storable(
+    v: tl.tensor, unit: tl.tensor, least: tl.constexpr, most: tl.constexpr, move: tl.tensor
+) -> tl.tensor:
+    if most:
+        stored = unit * _whole(tl.div_rn(v, unit) + _ROUNDER - _ROUNDER + move, least, most)
+    else:
+        stored = v.to(tl.float16).to(tl.float32)
+    return stored
 
 
 @triton.jit
-def _storable(v: tl.tensor, unit: tl.tensor, least: tl.constexpr, most: tl.constexpr) -> tl.tensor:
-    return unit * _whole(tl.div_rn(v, unit), least, most) if most else _as_half(v)
+def _by_candidate(entries: tl.constexpr) -> tl.tensor:
+    """[row, candidate], with 0 past the last entry."""
+    number, values = tl.arange(0, _CANDIDATES)[None, :], tl.zeros((_ROWS, _CANDIDATES), tl.float32)
+    for n in tl.static_range(len(entries)):
+        values = tl.where(number == n, entries[n], values)
+    return values
 
 
 @triton.jit
@@ -62,25 +71,25 @@ def _candidates(
     high: tl.tensor,
     unit: tl.tensor,
     offset_unit: tl.tensor,
+    table: tl.tuple,
     kind: tl.constexpr,
     below: tl.constexpr,
-    lowest: tl.constexpr,
     top: tl.constexpr,
     most: tl.constexpr,
 ) -> tl.tuple:
     """Scales and offsets, [row, candidate]."""
+    place, shift, scale_move, offset_move = table
     number, offsets = tl.arange(0, _CANDIDATES)[None, :], tl.zeros((_ROWS, _CANDIDATES), tl.float32)
     if kind == "affine":
         if most:
             low = tl.minimum(low, 0.0)
-        scales = _storable(
-            tl.div_rn(high - low, (number // 3).to(tl.float32) * 0.5 + (top - 0.5)), unit, 0, most
-        )
-        offsets = (high + low) * 0.5 + scales * ((number % 3).to(tl.float32) * 0.25 - (0.25 + top / 2))
-        offsets = _storable(offsets * -1.0, offset_unit, 0, most) * -1.0  # Triton's -0.0 is 0 - 0
+        scales = _storable(tl.div_rn(high - low, place), unit, 0, most, scale_move)
+        offsets = (high + low) * 0.5 + scales * (shift - top / 2)
+        offsets = (
+            _storable(offsets * -1.0, offset_unit, 0, most, offset_move) * -1.0
+        )  # Triton's -0.0 is 0 - 0
     elif kind == "symmetric":
-        ideal = tl.div_rn(tl.where(high > -low, high, low), (lowest + 1.25) - number.to(tl.float32) * 0.25)
-        scales = _storable(ideal, unit, -most, most)
+        scales = _storable(tl.div_rn(tl.where(high > -low, high, low), place), unit, -most, most, 0.0)
     elif kind == "e8m0":
         exponents = (as_bits(tl.maximum(-low, high)) >> 23) - (3 + below) + number
         scales = as_float(tl.minimum(tl.maximum(exponents, 1), 250) << 23)
@@ -89,28 +98,13 @@ def _candidates(
     return scales, offsets
 
 
-@triton.jit
-def _units(
-    groups: tl.tensor, kind: tl.constexpr, lowest: tl.constexpr, top: tl.constexpr, most: tl.constexpr
-) -> tl.tuple:
-    """Of which a K block's scales and offsets are multiples. Such a block is a whole panel."""
-    low, high = tl.min(groups, 1), tl.max(groups, 1)
-    if kind == "affine":
-        low = tl.minimum(low, 0.0)
-        first, second = (high - low) * (_HEADROOM / top / most), low * (-_HEADROOM / most)
-    else:
-        first, second = tl.maximum(-low, high) * (_HEADROOM / -lowest / most), tl.zeros_like(low)
-    return _as_half(tl.maximum(tl.max(first, 0), _LEAST_UNIT)), _as_half(
-        tl.maximum(tl.max(second, 0), _LEAST_UNIT)
-    )
-
-
 @triton.jit(do_not_specialize=["rows", "width"])
 def round_panel(
     weights: tl.tensor,
     carried: tl.tensor,
     feedback: tl.tensor,
     costs: tl.tensor,
+    units: tl.tensor,
     errors: tl.tensor,
     levels: tl.tensor,
     parameters: tl.tensor,
@@ -125,6 +119,10 @@ def round_panel(
     codebook: tl.constexpr,
     is_mirrored: tl.constexpr,
     most: tl.constexpr,
+    places: tl.constexpr,
+    shifts: tl.constexpr,
+    scale_moves: tl.constexpr,
+    offset_moves: tl.constexpr,
     size: tl.constexpr,
     panel: tl.constexpr,
 ) -> None:
@@ -134,17 +132,19 @@ def round_panel(
     at = column * rows + row[None, :]
     aims = tl.load(weights + at, column < width, other=0.0) + tl.load(carried + at, column < width, other=0.0)
     total = tl.load(losses + row)
-    unit, offset_unit = tl.zeros_like(total), tl.zeros_like(total)
-    if most:
-        unit, offset_unit = _units(tl.reshape(aims, (panel // size, size, _ROWS)), kind, lowest, top, most)
+    unit, offset_unit = tl.load(units + row)[:, None], tl.load(units + rows + row)[:, None]
+    table = (
+        _by_candidate(places),
+        _by_candidate(shifts),
+        _by_candidate(scale_moves),
+        _by_candidate(offset_moves),
+    )
 
     for first in range(0, width, size):
         is_own = tl.arange(0, panel // size)[:, None, None] == first // size
         own = tl.sum(tl.where(is_own, tl.reshape(aims, (panel // size, size, _ROWS)), 0.0), 0)
         low, high = tl.min(own, 0)[:, None], tl.max(own, 0)[:, None]
-        scales, offsets = _candidates(
-            low, high, unit[:, None], offset_unit[:, None], kind, below, lowest, top, most
-        )
+        scales, offsets = _candidates(low, high, unit, offset_unit, table, kind, below, top, most)
         inverse, loss = tl.where(scales == 0, 0.0, tl.div_rn(1.0, scales)), tl.zeros_like(scales)
         x = tl.broadcast_to(own[:, :, None], (size, _ROWS, _CANDIDATES))  # aims, which become levels in turn
         turn = place[:, None, None]
@@ -176,15 +176,13 @@ def round_panel(
 
         own_at, noted = (
             (first + place[:, None]) * rows + row[None, :],
-            parameters + first // size * 4 * rows + row,
+            parameters + first // size * 2 * rows + row,
         )
         missed = tl.load(weights + own_at) - (chosen * scale[None, :] + offset[None, :])
         tl.store(errors + own_at, missed)
         tl.store(levels + own_at, chosen.to(tl.int8))
         tl.store(noted, scale)
         tl.store(noted + rows, offset)
-        tl.store(noted + 2 * rows, unit)
-        tl.store(noted + 3 * rows, offset_unit)
         spread = tl.load(feedback + (first + place[None, :]) * width + column, column < width, other=0.0)
         aims += tl.dot(spread, missed, input_precision="ieee")
     tl.store(losses + row, total)

@@ -56,11 +56,12 @@ def _rounder(fmt: BlockFormat, device: torch.device) -> PanelRounder | None:
     random, width, rows = np.random.default_rng(0), max(2 * fmt.group_size, fmt.block_size), 32
     weights, carried = random.normal(0, [[[0.1]], [[0.01]]], (2, width, rows))
     feedback, costs = np.triu(random.normal(0, 0.05, (width, width)), 1), random.uniform(0.5, 1, width)
-    inputs = [_put(own, device) for own in (weights, carried, feedback, costs)]
+    units = np.full((2, rows), 2.0**-fmt.scale_bits / 2) / [[fmt.level_range[1]], [1]]
+    inputs = [_put(own, device) for own in (weights, carried, feedback, costs, units.astype(np.float16))]
 
     def results(rounder: PanelRounder) -> Tensor:
         errors, levels = torch.zeros_like(inputs[0]), torch.zeros_like(inputs[0], dtype=torch.int8)
-        parameters, losses = errors.new_zeros(width // fmt.group_size, 4, rows), errors.new_zeros(rows)
+        parameters, losses = errors.new_zeros(width // fmt.group_size, 2, rows), errors.new_zeros(rows)
         rounder(*inputs, errors, levels, parameters, losses)
         return torch.cat([errors, levels.float(), parameters.flatten(end_dim=1), losses[None]])
 

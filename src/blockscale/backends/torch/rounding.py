@@ -9,7 +9,7 @@ from torch import Tensor
 
 from blockscale.formats import BlockFormat
 from blockscale.formats.rocm import LAST_SCALE, SCALES
-from blockscale.formats.search import HEADROOM, LEAST_UNIT, search_for
+from blockscale.formats.search import search_for
 
 Pair = tuple[Tensor, Tensor]
 
@@ -18,6 +18,7 @@ class TorchRounder:
     def __init__(self, fmt: BlockFormat, device: torch.device) -> None:
         self._size, self._search = fmt.group_size, search_for(fmt)
         self._numbers = torch.arange(self._search.candidates, device=device)[:, None]
+        self._table = torch.from_numpy(self._search.table[..., None]).to(device)
         self._scales = torch.from_numpy(SCALES[: LAST_SCALE + 1]).to(device)
         # Levels are whole numbers, so the nearest changes only at multiples of a half.
         levels = np.array(self._search.levels or [0], np.float32)
@@ -25,11 +26,10 @@ class TorchRounder:
         self._nearest = torch.from_numpy(levels[np.searchsorted(levels[:-1] + levels[1:], halves)]).to(device)
 
     def __call__(
-        self, weights: Tensor, carried: Tensor, feedback: Tensor, costs: Tensor, errors: Tensor,
+        self, weights: Tensor, carried: Tensor, feedback: Tensor, costs: Tensor, units: Tensor, errors: Tensor,
         levels: Tensor, parameters: Tensor, losses: Tensor,
     ) -> None:  # fmt: skip
         aims = weights + carried
-        units = self._units(aims)
         for group, first in enumerate(range(0, len(weights), self._size)):
             own, later = slice(first, first + self._size), slice(first + self._size, None)
             scales, offsets = self._candidates(aims[own].amin(0), aims[own].amax(0), units)
@@ -38,7 +38,7 @@ class TorchRounder:
             scale, offset = (x.gather(0, best)[0] for x in (scales, offsets))
             chosen = tried.gather(1, best.expand(self._size, 1, -1))[:, 0]
             levels[own], errors[own] = chosen, weights[own] - (chosen * scale + offset)
-            parameters[group] = torch.stack([scale, offset, *units])
+            parameters[group] = torch.stack([scale, offset])
             losses += least[0]
             aims[later] += feedback[own, later].T @ errors[own]
 
@@ -66,36 +66,17 @@ class TorchRounder:
         level = self._nearest[halves.int() - 2 * first]
         return level.copysign(t) if search.is_mirrored else level
 
-    def _units(self, aims: Tensor) -> Pair:
-        """Of which a K block's scales and offsets are multiples. Such a block is a whole panel."""
-        search, zeros = self._search, torch.zeros_like(aims[0])
-        if not search.most:
-            return zeros, zeros
-        groups = aims.unflatten(0, (-1, self._size))
-        low, high = groups.amin(1), groups.amax(1)
-        if search.kind == "affine":
-            low = low.clamp(max=0)
-            first, second = (
-                (high - low) * (HEADROOM / search.top / search.most),
-                low * (-HEADROOM / search.most),
-            )
-        else:
-            first, second = torch.maximum(-low, high) * (HEADROOM / -search.low / search.most), zeros[None]
-        return _as_half(first.amax(0).clamp(min=LEAST_UNIT)), _as_half(second.amax(0).clamp(min=LEAST_UNIT))
-
-    def _candidates(self, low: Tensor, high: Tensor, units: Pair) -> Pair:
+    def _candidates(self, low: Tensor, high: Tensor, units: Tensor) -> Pair:
         """Scales and offsets that the format can store: [candidate, row]."""
         search, number, peak = self._search, self._numbers, torch.maximum(-low, high)
+        places, shifts, scale_moves, offset_moves = self._table
         if search.kind == "affine":
             low = low.clamp(max=0) if search.most else low
-            scales = self._storable(
-                (high - low) / ((number // 3).float() * 0.5 + (search.top - 0.5)), units[0], 0
-            )
-            offsets = (high + low) * 0.5 + scales * ((number % 3).float() * 0.25 - (0.25 + search.top / 2))
-            return scales, -self._storable(-offsets, units[1], 0)
+            scales = self._storable((high - low) / places, units[0], 0, scale_moves)
+            offsets = (high + low) * 0.5 + scales * (shifts - search.top / 2)
+            return scales, -self._storable(-offsets, units[1], 0, offset_moves)
         if search.kind == "symmetric":
-            ideal = torch.where(high > -low, high, low) / (search.low + 1.25 - number.float() * 0.25)
-            scales = self._storable(ideal, units[0], -search.most)
+            scales = self._storable(torch.where(high > -low, high, low) / places, units[0], -search.most, 0)
         elif search.kind == "e8m0":
             exponents = (peak.view(torch.int32) >> 23) - 3 - search.below + number.int()
             scales = (exponents.clamp(1, 250) << 23).view(torch.float32)
@@ -104,9 +85,6 @@ class TorchRounder:
             scales = self._scales[(nearest - search.below + number).clamp(1, LAST_SCALE)]
         return scales, torch.zeros_like(scales)
 
-    def _storable(self, x: Tensor, unit: Tensor, least: int) -> Tensor:
-        return unit * (x / unit).clamp(least, self._search.most).round() if self._search.most else _as_half(x)
-
-
-def _as_half(x: Tensor) -> Tensor:
-    return x.half().float()
+    def _storable(self, x: Tensor, unit: Tensor, least: int, moves: Tensor | int) -> Tensor:
+        most = self._search.most
+        return unit * ((x / unit).round() + moves).clamp(least, most) if most else x.half().float()

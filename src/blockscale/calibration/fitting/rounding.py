@@ -9,8 +9,9 @@ import numpy as np
 
 from blockscale.array_api import Array, beside, contiguous, copied, namespace, on_host
 from blockscale.backends.device import Algebra
+from blockscale.calibration.fitting.units import Outcome, Panel, round_block
 from blockscale.formats import BlockFormat
-from blockscale.formats.search import panel_width
+from blockscale.formats.search import panel_width, search_for
 
 _DEAD = 1e-4  # of the median: the least energy that a column is taken to have
 # Each diagonal entry of H grows by a share of itself, which rises with the columns per token.
@@ -120,27 +121,43 @@ class Rounded(NamedTuple):
 def round_rows(weights: Array, fmt: BlockFormat, factor: Factor, algebra: Algebra) -> Rounded:
     """Each row's result depends on that row alone."""
     (count, columns), xp, order = weights.shape, namespace(weights), factor.order
-    zeros = partial(xp.zeros, dtype=xp.float32, device=weights.device)
-    round_panel, rows, panel = algebra.panel_rounder(fmt), -(-count // 16) * 16, panel_width(fmt)
-    w, errors = zeros((2, columns, rows))
+    zeros, size = partial(xp.zeros, dtype=xp.float32, device=weights.device), fmt.group_size
+    rounder, search, rows = algebra.panel_rounder(fmt), search_for(fmt), -(-count // 16) * 16
+    w = zeros((columns, rows))
     w[:, :count] = weights.T[beside(w, order)]
-    levels, losses = zeros((columns, rows), dtype=xp.int8), zeros(rows)
-    parameters = zeros((columns // fmt.group_size, 4, rows))
+    whole, units = Outcome.blank(w, size), zeros((columns // size, 2, rows))
     unit = float(factor.costs.max())
     costs = beside(w, (factor.costs / unit).astype(np.float32))
-    for first in range(0, columns, panel):
-        part, width = slice(first, first + panel), min(panel, columns - first)
-        square = zeros((width, width)) if factor.feedback is None else contiguous(factor.feedback[part, part])
+    for first in range(0, columns, panel_width(fmt)):
+        width = min(panel_width(fmt), columns - first)
+        part, groups = slice(first, first + width), slice(first // size, (first + width) // size)
+        if factor.feedback is None:
+            square = xp.eye(width, dtype=xp.float32, device=w.device)
+        else:
+            square = contiguous(factor.feedback[part, part])
         if first and factor.feedback is not None:
-            carried = algebra.transposed_product(factor.feedback[:first, part], errors[:first])
+            carried = algebra.transposed_product(factor.feedback[:first, part], whole.errors[:first])
         else:
             carried = zeros((width, rows))
-        results = errors[part], levels[part], parameters[first // fmt.group_size :], losses
-        round_panel(w[part], carried, square, costs[part], *results)
+        panel = Panel(w[part], carried, square, costs[part])
+        if search.most:
+            with np.errstate(all="ignore"):
+                block = round_block(panel, search, size, rounder, algebra)
+            units[groups], whole.errors[part], whole.levels[part], whole.parameters[groups], losses = block
+            whole.losses[:] += losses
+        else:
+            rounder(
+                *panel,
+                whole.units,
+                whole.errors[part],
+                whole.levels[part],
+                whole.parameters[groups],
+                whole.losses,
+            )
 
-    levels = contiguous(levels[beside(w, np.argsort(order)), :count].T).reshape(-1, fmt.block_size)
-    groups = parameters[beside(w, np.argsort(order[:: fmt.group_size])), :, :count]
-    by_group = contiguous(xp.permute_dims(groups, (1, 2, 0))).reshape(4, -1, fmt.groups)
+    levels = contiguous(whole.levels[beside(w, np.argsort(order)), :count].T).reshape(-1, fmt.block_size)
+    in_place = xp.concat([whole.parameters, units], axis=1)[beside(w, np.argsort(order[::size])), :, :count]
+    by_group = contiguous(xp.permute_dims(in_place, (1, 2, 0))).reshape(4, -1, fmt.groups)
     blocks = fmt.assemble(levels, by_group[0], by_group[1], by_group[2:, :, 0].T)
-    loss = float(on_host(losses[:count]).sum(dtype=np.float64)) * unit
+    loss = float(on_host(whole.losses[:count]).sum(dtype=np.float64)) * unit
     return Rounded(blocks.view(xp.uint8).reshape(count, -1), loss)

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from blockscale.formats.rocm import LAST_SCALE
-from blockscale.formats.search import HEADROOM, Search
+from blockscale.formats.search import Search
 from blockscale.kernels.codecs.minifloat import halved_e4m3, nearest_halved_e4m3, round_on_widening_grid
+from blockscale.kernels.codecs.nearest import Brackets
 from blockscale.simd.vector import (
     F16,
     F32,
     I32,
     ROUNDER,
+    Ptr,
     Vec,
     bitcast,
     clamp,
@@ -62,25 +64,28 @@ class Grid(ABC):
             return _whole(clamp(t, self.low, self.top))
         if self.search.is_mirrored:
             return _with_sign_of(t, _nearest_magnitude(abs(t), levels))
-        return _nearest(t, levels)
+        brackets = Brackets(levels)
+        below, above = brackets.levels(brackets.number(t))
+        return where(t + t > below + above, above, below)
 
-    def storable(self, v: Vec, unit: Vec, least: int) -> Vec:
-        """The nearest fp16, or in a K block the nearest multiple of `unit` from `least` up."""
-        return unit * _whole(clamp(v / unit, least, self.most)) if self.most else round_to(v, F16)
-
-    def units(self, low: Vec, high: Vec) -> Pair:
-        """Of which a block's scales and offsets are multiples: the largest of these over its groups."""
-        return splat(0.0), splat(0.0)
+    def storable(self, v: Vec, unit: Vec, least: int, move: Vec | float = 0.0) -> Vec:
+        """The nearest fp16; or in a block of groups, the nearest multiple of `unit` from `least` up."""
+        return unit * clamp(_whole(v / unit) + move, least, self.most) if self.most else round_to(v, F16)
 
     @abstractmethod
-    def candidate(self, number: Vec, low: Vec, high: Vec, units: Pair) -> Pair:
+    def candidate(self, number: Vec, table: Ptr, low: Vec, high: Vec, units: Pair) -> Pair:
         """A scale and an offset that the format can store, for a group of this extent."""
+
+    def fill(self, table: Ptr) -> None:
+        """With four scalars for each candidate."""
+        for i, entry in enumerate(self.search.table.T.ravel().tolist()):
+            table[i] = entry
 
 
 class _MinifloatGrid(Grid):
     """The ROCm types and NVFP4, whose scale is a byte; MXFP4, whose scale is a power of two."""
 
-    def candidate(self, number: Vec, low: Vec, high: Vec, units: Pair) -> Pair:
+    def candidate(self, number: Vec, table: Ptr, low: Vec, high: Vec, units: Pair) -> Pair:
         largest, step = maximum(-low, high), number - self.search.below
         if self.search.kind == "e8m0":
             return bitcast(clamp((bitcast(largest, I32) >> 23) - 3 + step, 1, 250) << 23, F32), splat(0.0)
@@ -88,27 +93,21 @@ class _MinifloatGrid(Grid):
 
 
 class _SymmetricGrid(Grid):
-    def units(self, low: Vec, high: Vec) -> Pair:
-        return maximum(-low, high) * (HEADROOM / -self.low / self.most), splat(0.0)
-
-    def candidate(self, number: Vec, low: Vec, high: Vec, units: Pair) -> Pair:
-        scale = where(high > -low, high, low) / (self.low + 1.25 - splat(number) * 0.25)
+    def candidate(self, number: Vec, table: Ptr, low: Vec, high: Vec, units: Pair) -> Pair:
+        scale = where(high > -low, high, low) / table[4 * number]
         return self.storable(scale, units[0], -self.most), splat(0.0)
 
 
 class _AffineGrid(Grid):
-    def units(self, low: Vec, high: Vec) -> Pair:
-        low = minimum(low, 0.0)
-        return (high - low) * (HEADROOM / self.top / self.most), low * (-HEADROOM / self.most)
-
-    def candidate(self, number: Vec, low: Vec, high: Vec, units: Pair) -> Pair:
+    def candidate(self, number: Vec, table: Ptr, low: Vec, high: Vec, units: Pair) -> Pair:
+        place, shift, scale_move, offset_move = (table[4 * number + i] for i in range(4))
         if self.most:
             low = minimum(low, 0.0)
-        scale = self.storable((high - low) / (self.top - 0.5 + splat(number // 3) * 0.5), units[0], 0)
-        offset = (high + low) * 0.5 + scale * (splat(number % 3) * 0.25 - 0.25 - self.top / 2)
+        scale = self.storable((high - low) / place, units[0], 0, scale_move)
+        offset = (high + low) * 0.5 + scale * (shift - self.top / 2)
         if not self.most:
             return scale, round_to(offset, F16)
-        return scale, -self.storable(-offset, units[1], 0)
+        return scale, -self.storable(-offset, units[1], 0, offset_move)
 
 
 def grid_for(search: Search) -> Grid:

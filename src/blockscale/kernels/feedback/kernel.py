@@ -3,11 +3,10 @@
 from collections.abc import Callable
 
 from blockscale.formats import BlockFormat
-from blockscale.formats.search import LEAST_UNIT, search_for
+from blockscale.formats.search import search_for
 from blockscale.kernels.codecs.fitting import extent
 from blockscale.kernels.feedback.grids import grid_for
 from blockscale.simd.vector import (
-    F16,
     F32,
     I8,
     INFINITY,
@@ -15,11 +14,9 @@ from blockscale.simd.vector import (
     Vec,
     compiled,
     load,
-    maximum,
     multiply_add,
     native_lanes,
     pointer,
-    round_to,
     splat,
     stack,
     store,
@@ -32,8 +29,8 @@ MAX_PANEL = 256
 
 def panel_rounder(fmt: BlockFormat) -> Callable[..., None]:
     grid, lanes, size = grid_for(search_for(fmt)), native_lanes(), fmt.group_size
-    candidates, block_size, has_units = grid.search.candidates, fmt.block_size, fmt.scale_bits > 0
-    level_of, units_of, candidate = traced(grid.level), traced(grid.units), traced(grid.candidate)
+    candidates, table_size = grid.search.candidates, grid.search.table.size
+    level_of, fill, candidate = traced(grid.level), traced(grid.fill), traced(grid.candidate)
 
     @compiled
     def try_scale(
@@ -54,37 +51,30 @@ def panel_rounder(fmt: BlockFormat) -> Callable[..., None]:
                 x[j] = multiply_add(error, feedback[i * width + j], x[j])
         return loss
 
-    @compiled
-    def block_units(aims: Ptr) -> tuple[Vec, Vec]:
-        first, second = splat(0.0), splat(0.0)
-        for start in range(0, block_size, size):
-            low, high = extent(aims + start, size)
-            own = units_of(low, high)
-            first, second = maximum(own[0], first), maximum(own[1], second)
-        return round_to(maximum(first, LEAST_UNIT), F16), round_to(maximum(second, LEAST_UNIT), F16)
-
     def round_panel(
-        rows: int, width: int, weights: Ptr, carried: Ptr, feedback: Ptr, costs: Ptr, errors: Ptr,
-        levels: Ptr, parameters: Ptr, losses: Ptr,
+        rows: int, width: int, weights: Ptr, carried: Ptr, feedback: Ptr, costs: Ptr, block_units: Ptr,
+        errors: Ptr, levels: Ptr, parameters: Ptr, losses: Ptr,
     ) -> None:  # fmt: skip
         """Arrays are [column][row]; `feedback` is the panel's square of M; `carried`, earlier feedback.
 
-        `parameters` gets [group][scale, offset, two units][row], and `losses` gains each row's loss.
+        `block_units` is [of scales, of offsets][row], where the format has those.
+        `parameters` gets [group][scale, offset][row], and `losses` gains each row's loss.
         """
         w, aims, own_levels, own_errors = stack(MAX_PANEL), stack(MAX_PANEL), stack(size), stack(size)
+        table = stack(table_size, F32, 0)
+        fill(table)
         for row in range(0, rows, lanes):
             for i in range(width):
                 w[i] = load(pointer(weights, F32) + (i * rows + row))
                 aims[i] = w[i] + load(pointer(carried, F32) + (i * rows + row))
-            units, total = (splat(0.0), splat(0.0)), load(pointer(losses, F32) + row)
+            units = load(pointer(block_units, F32) + row), load(pointer(block_units, F32) + (rows + row))
+            total = load(pointer(losses, F32) + row)
             for first in range(0, width, size):
-                if has_units and first % block_size == 0:
-                    units = block_units(aims + first)
                 group, square = aims + first, pointer(feedback, F32) + (first * width + first)
                 low, high = extent(group, size)
-                best, least = candidate(0, low, high, units), splat(INFINITY)
+                best, least = candidate(0, table, low, high, units), splat(INFINITY)
                 for number in range(candidates + 1):  # the last turn repeats the winner
-                    choice = candidate(number, low, high, units) if number < candidates else best
+                    choice = candidate(number, table, low, high, units) if number < candidates else best
                     loss = try_scale(
                         group,
                         w + first,
@@ -99,8 +89,8 @@ def panel_rounder(fmt: BlockFormat) -> Callable[..., None]:
                     best = where(better, choice[0], best[0]), where(better, choice[1], best[1])
                     least = where(better, loss, least)
                 total += least
-                for i, parameter in enumerate((best[0], best[1], units[0], units[1])):
-                    store(pointer(parameters, F32) + ((first // size * 4 + i) * rows + row), parameter)
+                for i, parameter in enumerate(best):
+                    store(pointer(parameters, F32) + ((first // size * 2 + i) * rows + row), parameter)
                 for i in range(size):
                     store(pointer(errors, F32) + ((first + i) * rows + row), own_errors[i])
                     store(pointer(levels, I8) + ((first + i) * rows + row), own_levels[i])
