@@ -55,7 +55,7 @@ def test_every_mix_is_llama_quantizes_whole_file(tmp_path, model, weighted):
     source, imatrix = deep_model(tmp_path, **MODELS[model])
     ours, theirs, flags = tmp_path / "ours.gguf", tmp_path / "theirs.gguf", ["--imatrix", imatrix] * weighted
     for preset in MIXES:
-        if preset == "Q2_K_S" and not weighted and model != "rows of 96":
+        if PRESETS[preset].needs_importance and not weighted and model != "rows of 96":
             continue
         run_llama("llama-quantize", *flags, source, theirs, preset, 1)
         assert exit_code("llama-quantize", *flags, source, ours, preset, 1) == 0
@@ -66,14 +66,15 @@ def test_every_mix_is_llama_quantizes_whole_file(tmp_path, model, weighted):
             assert ours.read_bytes() == theirs.read_bytes(), preset
 
 
-def test_q2_k_s_needs_an_imatrix_as_it_does_upstream(tmp_path):
+@pytest.mark.parametrize("preset", ["Q2_K_S", "IQ3_XS"])
+def test_two_need_an_imatrix_as_they_do_upstream(tmp_path, preset):
     source, _ = deep_model(tmp_path, layers=2)
     with pytest.raises(AssertionError, match="requires an importance matrix"):
-        run_llama("llama-quantize", source, tmp_path / "theirs.gguf", "Q2_K_S")
-    with pytest.raises(BlockscaleError, match=r"Q2_K_S .* --imatrix, or .*--calibrate"):
-        quantize_model(source, tmp_path / "ours.gguf", "Q2_K_S")
+        run_llama("llama-quantize", source, tmp_path / "theirs.gguf", preset)
+    with pytest.raises(BlockscaleError, match=rf"{preset} .* --imatrix, or .*--calibrate"):
+        quantize_model(source, tmp_path / "ours.gguf", preset)
     assert not (tmp_path / "ours.gguf").exists()
-    assert "--imatrix" in quantize_model(source, None, "Q2_K_S", dry_run=True).warnings[0]
+    assert "--imatrix" in quantize_model(source, None, preset, dry_run=True).warnings[0]
 
 
 @pytest.mark.parametrize(("architecture", "kind"), [("glm5-next", "attn_q_b"), ("muse-spark", "attn_gate")])

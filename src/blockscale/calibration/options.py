@@ -9,13 +9,16 @@ from blockscale.files.plain_text import checked_text
 from blockscale.files.staging.destination import check_destination
 from blockscale.formats import (
     BLOCK_FORMATS,
-    IQ4_NL,
-    IQ4_XS,
-    MXFP4,
     NVFP4,
     Q2_0_ROCMFPX,
-    Q2_K,
-    Q3_K,
+    Q4_0,
+    Q4_1,
+    Q4_K,
+    Q5_0,
+    Q5_1,
+    Q5_K,
+    Q6_K,
+    Q8_0,
     ROCM_FORMATS,
     BlockFormat,
     Format,
@@ -27,9 +30,10 @@ from blockscale.planning.request import Request, flag_of, optional_path
 DEFAULT_TOKENS = 16384
 _MOST_TOKENS = 2**22
 _MOST_BITS = 32
-# Every fork loads these. Under five bits they keep to the ROCm types and their peers in speed.
-_USUAL_TYPES = tuple(
-    fmt for fmt in BLOCK_FORMATS if fmt not in (Q2_0_ROCMFPX, MXFP4, NVFP4, Q2_K, Q3_K, IQ4_NL, IQ4_XS)
+# Every fork loads these. The smaller stock types would crowd out the ROCm ones, for which people run a fork.
+_USUAL_TYPES: tuple[Format, ...] = (
+    *(fmt for fmt in ROCM_FORMATS if fmt != Q2_0_ROCMFPX),
+    *(Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K),
 )
 # MXFP4 is the only one under 4.5 bits for rows that do not split into blocks of 256.
 _STOCK_TYPES = tuple(fmt for fmt in BLOCK_FORMATS if fmt not in (*ROCM_FORMATS, NVFP4))

@@ -2,6 +2,7 @@
 
 from blockscale.formats.foreign import F8_E4M3, Q2_0, UNDECODED_ROCM_FORMATS
 from blockscale.formats.fp4 import MXFP4, NVFP4
+from blockscale.formats.iq3 import IQ3_S, IQ3_XXS
 from blockscale.formats.iq4 import IQ4_NL, IQ4_XS
 from blockscale.formats.kquants import Q2_K, Q3_K, Q4_K, Q5_K, Q6_K
 from blockscale.formats.record import FORMATS, BlockFormat, FloatFormat, Format
@@ -28,7 +29,7 @@ BLOCK_FORMATS: tuple[BlockFormat, ...] = (
     *(MXFP4, NVFP4),
     *(Q4_0, Q4_1, Q5_0, Q5_1, Q8_0),
     *(Q2_K, Q3_K, Q4_K, Q5_K, Q6_K),
-    *(IQ4_NL, IQ4_XS),
+    *(IQ3_XXS, IQ3_S, IQ4_NL, IQ4_XS),
 )
 FORMATS.update({fmt.name: fmt for fmt in (*BLOCK_FORMATS, *FLOAT_FORMATS)})
 

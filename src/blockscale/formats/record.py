@@ -126,6 +126,7 @@ class BlockFormat(Format):
     group_size: int
 
     kernels: ClassVar[str]  # the module of blockscale.kernels.codecs with the fast codec
+    run_size: ClassVar[int] = 1  # neighbours whose levels cannot be chosen one by one
     has_search: ClassVar[bool] = False  # is there a better encoder than llama.cpp's?
 
     @property

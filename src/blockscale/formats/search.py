@@ -17,17 +17,19 @@ class Search(NamedTuple):
     symmetric  the scale that puts the group's extreme value at the level `places[n]`
     affine     the scale that spreads the group over `places[n]` steps, off centre by `shifts[n]` of them
 
-    In a block of several groups, an affine scale and offset then move by so many of the block's units.
+    odd        the odd number of units that puts the group's peak nearest to `places[n]`
+
+    In a block of several groups, an affine scale and offset, or an odd scale, then move by so many steps.
     """
 
-    kind: Literal["e4m3", "e8m0", "symmetric", "affine"]
+    kind: Literal["e4m3", "e8m0", "symmetric", "affine", "odd"]
     candidates: int
     below: int
     low: int
     top: int
     levels: tuple[int, ...]  # none if they are all from `low` to `top`. Ties go down
     is_mirrored: bool  # then `levels` are magnitudes
-    most: int  # units in the scale of such a group, which is signed unless it has an offset; else 0
+    most: int  # units in the scale of such a group, which is signed if it is symmetric; else 0
     places: tuple[float, ...] = ()
     shifts: tuple[float, ...] = ()
     scale_moves: tuple[float, ...] = ()
@@ -47,6 +49,9 @@ def search_for(fmt: BlockFormat) -> Search:
     listed = () if is_even else tuple(level for level in levels if level >= 0 or not is_mirrored)
     most = (2**fmt.scale_bits >> (not fmt.has_offsets)) - 1 if fmt.scale_bits else 0
     rest = top, listed, is_mirrored, most
+    if fmt.run_size > 1:
+        moves = -2.0, -1.0, 0.0, 1.0, 2.0
+        return Search("odd", len(moves), 0, lowest, top, (), False, 31, (float(top),) * len(moves), (), moves)
     if fmt.scale_type != "float16":
         candidates, below = (3, 1) if fmt.scale_type == "e8m0" else (6, 1) if is_even else (14, 5)
         # Not FP6's -32, which the CPU product of some forks reads as 0.

@@ -5,14 +5,18 @@ scales at once, as [column, row, candidate]: a thread for each row and candidate
 registers. Tensors cannot be indexed, so a column or a winner is picked by a sum that masks the others.
 """
 
+import functools
 from collections.abc import Callable
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from blockscale.formats import BlockFormat, rocm, search
+from blockscale.formats.iq3 import Iq3Format
 from blockscale.gpu.elements import as_bits, as_float
+from blockscale.gpu.runs import run_levels
 
 _ROWS, _CANDIDATES = tl.constexpr(16), tl.constexpr(search.MOST_CANDIDATES)
 _LAST_SCALE, _INFINITY = tl.constexpr(rocm.LAST_SCALE), tl.constexpr(float("inf"))
@@ -23,9 +27,17 @@ def panel_rounder(fmt: BlockFormat) -> Callable[..., None]:
     """For contiguous arrays, with rows in multiples of 16. It launches on the current device."""
     constants = *search.search_for(fmt), fmt.group_size, search.panel_width(fmt)
 
+    runs = (fmt.magnitudes[0], fmt.has_parity) if isinstance(fmt, Iq3Format) else (0, False)
+
+    @functools.cache
+    def shortlists(device: torch.device) -> Tensor | None:
+        return torch.from_numpy(fmt.shortlists.view("<i4")).to(device) if isinstance(fmt, Iq3Format) else None
+
     def launch(*arrays: Tensor) -> None:
-        width, rows = arrays[0].shape
-        round_panel[(rows // _ROWS.value,)](*arrays, rows, width, *constants, num_warps=8, num_stages=1)
+        (width, rows), table = arrays[0].shape, shortlists(arrays[0].device)
+        round_panel[(rows // _ROWS.value,)](
+            *arrays, table, rows, width, *constants, *runs, num_warps=8, num_stages=1
+        )
 
     return launch
 
@@ -90,6 +102,9 @@ def _candidates(
         )  # Triton's -0.0 is 0 - 0
     elif kind == "symmetric":
         scales = _storable(tl.div_rn(tl.where(high > -low, high, low), place), unit, -most, most, 0.0)
+    elif kind == "odd":
+        halves = tl.div_rn(tl.div_rn(tl.maximum(-low, high), place), unit) * 0.5 - 0.5
+        scales = unit * (_whole(halves + _ROUNDER - _ROUNDER + scale_move, 0, most // 2) * 2 + 1)
     elif kind == "e8m0":
         exponents = (as_bits(tl.maximum(-low, high)) >> 23) - (3 + below) + number
         scales = as_float(tl.minimum(tl.maximum(exponents, 1), 250) << 23)
@@ -109,6 +124,7 @@ def round_panel(
     levels: tl.tensor,
     parameters: tl.tensor,
     losses: tl.tensor,
+    shortlists: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
     kind: tl.constexpr,
@@ -125,8 +141,10 @@ def round_panel(
     offset_moves: tl.constexpr,
     size: tl.constexpr,
     panel: tl.constexpr,
+    least_magnitude: tl.constexpr,
+    has_parity: tl.constexpr,
 ) -> None:
-    """The arrays are those of kernels/feedback/kernel.py. The constants are a Search, and a group's size."""
+    """The arrays are those of kernels/feedback/kernel.py. The constants start with a Search."""
     row, column = tl.program_id(0) * _ROWS + tl.arange(0, _ROWS), tl.arange(0, panel)[:, None]
     place, number = tl.arange(0, size), tl.arange(0, _CANDIDATES)[None, :]
     at = column * rows + row[None, :]
@@ -147,11 +165,22 @@ def round_panel(
         scales, offsets = _candidates(low, high, unit, offset_unit, table, kind, below, top, most)
         inverse, loss = tl.where(scales == 0, 0.0, tl.div_rn(1.0, scales)), tl.zeros_like(scales)
         x = tl.broadcast_to(own[:, :, None], (size, _ROWS, _CANDIDATES))  # aims, which become levels in turn
-        turn = place[:, None, None]
+        turn, eight = place[:, None, None], tl.arange(0, 8)[:, None, None]
+        run = tl.zeros((8, _ROWS, _CANDIDATES), tl.float32)
         for i in range(size):
             aim = tl.sum(tl.where(turn == i, x, 0.0), 0)
             t = (aim - offsets) * inverse
-            if len(codebook) == 0:
+            if kind == "odd":
+                if i % 8 == 0:
+                    is_run = tl.arange(0, size // 8)[:, None, None, None] == i // 8
+                    run = tl.sum(tl.where(is_run, tl.reshape(x, (size // 8, 8, _ROWS, _CANDIDATES)), 0.0), 0)
+                    start = first + i
+                    inputs = weights + start * rows + row, rows, feedback + start * width + start, width
+                    run = run_levels(
+                        run, inputs, costs + start, inverse, shortlists, least_magnitude, has_parity
+                    )
+                level = tl.sum(tl.where(eight == i % 8, run, 0.0), 0)
+            elif len(codebook) == 0:
                 level = _whole(t, lowest, top)
             else:
                 level, reach = tl.full(t.shape, codebook[0], tl.float32), tl.abs(t) if is_mirrored else t

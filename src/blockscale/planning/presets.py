@@ -10,6 +10,8 @@ from blockscale.formats import (
     F16,
     F32,
     FORK_FORMATS,
+    IQ3_S,
+    IQ3_XXS,
     IQ4_NL,
     IQ4_XS,
     MXFP4,
@@ -48,7 +50,7 @@ class Preset:
     is_upstreams_mix: bool = False  # which counts V matrices, not layers, and spares some small ones
     outside_experts: Format | None = None  # for every tensor that is not a stack of experts
     pure: bool = False  # implies --pure
-    needs_importance: bool = False  # for its base type
+    needs_importance: Format | None = None  # for the matrices of this type
     search: bool = True  # may use our scale search for MXFP4 and NVFP4
 
     @property
@@ -76,13 +78,13 @@ def _mix(
     file_type: int,
     base: Format,
     falcon: Mapping[Role, TypeRule] = {},
-    o_of_eight: Format | None = Q5_K,
+    eight: Mapping[Role, TypeRule] = {},
     **more: TypeRule | Format,
 ) -> Preset:
     preset = _with_q6_k_head(name, file_type, base, **more)
     return replace(
         preset,
-        with_eight_experts=_KV | rules_for(o=o_of_eight or base),
+        with_eight_experts={**_KV, **rules_for(o=Q5_K), **eight},
         in_falcon={**preset.in_falcon, **rules_for(o=base), **falcon},
         is_upstreams_mix=True,
     )
@@ -142,12 +144,17 @@ _TABLE = (
     Preset("Q8_0", 7, Q8_0),
 
     _mix("Q2_K", 10, Q2_K, v=TypeRule(Q4_K, "grouped", Q3_K), o_down=Q3_K),
-    replace(_mix("Q2_K_S", 21, Q2_K, o_of_eight=None, v=TypeRule(Q4_K, "grouped"),
-                 down=TypeRule(Q4_K, "opening")), needs_importance=True),
+    replace(_mix("Q2_K_S", 21, Q2_K, eight=rules_for(o=Q2_K), v=TypeRule(Q4_K, "grouped"),
+                 down=TypeRule(Q4_K, "opening")), needs_importance=Q2_K),
+    replace(_mix("IQ3_XS", 22, IQ3_S, v=TypeRule(Q4_K, "grouped"), q_k=IQ3_XXS,
+                 gate_up=TypeRule(IQ3_XXS, "middle")), needs_importance=IQ3_XXS),
+    _mix("IQ3_S", 26, IQ3_S, v=TypeRule(Q4_K, "grouped")),
+    _mix("IQ3_M", 27, IQ3_S, eight=rules_for(down=TypeRule(Q4_K, "favoured")), v_o=Q4_K,
+         down=TypeRule(Q4_K, "opening")),
     _mix("Q3_K_S", 11, Q3_K),
     _mix("Q3_K_M", 12, Q3_K, v=TypeRule(Q5_K, "first two", Q4_K), o=Q4_K, down=TypeRule(Q5_K, "first", Q4_K),
          falcon=rules_for(down=TypeRule(Q5_K, "first", TypeRule(Q4_K, "favoured")))),
-    _mix("Q3_K_L", 13, Q3_K, o_of_eight=None, v_o_down=Q5_K, falcon=rules_for(o_down=Q4_K)),
+    _mix("Q3_K_L", 13, Q3_K, eight=rules_for(o=Q3_K), v_o_down=Q5_K, falcon=rules_for(o_down=Q4_K)),
     *(_mix(fmt.label, number, fmt, v=TypeRule(Q5_K, "grouped"), down=TypeRule(Q5_K, "unweighted opening"))
       for fmt, number in ((IQ4_XS, 30), (IQ4_NL, 25))),
     _mix("Q4_K_S", 14, Q4_K, v=TypeRule(Q5_K, "first four"), down=TypeRule(Q5_K, "opening"),
@@ -155,7 +162,7 @@ _TABLE = (
     _mix("Q4_K_M", 15, Q4_K, v_down=TypeRule(Q6_K, "favoured"),
          falcon=rules_for(down=TypeRule(Q6_K, "first", TypeRule(Q5_K, "favoured")))),
     _with_q6_k_head("Q5_K_S", 16, Q5_K),
-    _mix("Q5_K_M", 17, Q5_K, o_of_eight=None, v_down=TypeRule(Q6_K, "favoured")),
+    _mix("Q5_K_M", 17, Q5_K, v_down=TypeRule(Q6_K, "favoured")),
     _with_q6_k_head("Q6_K", 18, Q6_K),
 
     Preset("BF16", 32, BF16),
@@ -164,10 +171,10 @@ _TABLE = (
     Preset("COPY", None, None),
 )
 
-# llama.cpp's presets whose base type we do not encode.
-_FOREIGN = {
-    "IQ2_XXS": 19, "IQ2_XS": 20, "IQ3_XS": 22, "IQ3_XXS": 23, "IQ1_S": 24, "IQ3_S": 26, "IQ3_M": 27,
-    "IQ2_S": 28, "IQ2_M": 29, "IQ1_M": 31, "TQ1_0": 36, "TQ2_0": 37, "Q1_0": 40,
+# llama.cpp's presets that hold a type which we do not encode.
+FOREIGN_PRESETS = {
+    "IQ2_XXS": 19, "IQ2_XS": 20, "IQ3_XXS": 23, "IQ1_S": 24, "IQ2_S": 28, "IQ2_M": 29, "IQ1_M": 31,
+    "TQ1_0": 36, "TQ2_0": 37, "Q1_0": 40,
 }
 # fmt: on
 
@@ -176,7 +183,7 @@ PRESETS = {preset.name: preset for preset in _TABLE}
 # Where presets share a number, the first in the table has it, unless the forks disagree.
 _SYNONYMS = {
     **{str(preset.file_type): preset.name for preset in reversed(_TABLE) if preset.file_type is not None},
-    **{str(number): name for name, number in _FOREIGN.items()},
+    **{str(number): name for name, number in FOREIGN_PRESETS.items()},
     **{name: f"{name}_M" for name in ("Q3_K", "Q4_K", "Q5_K")},
 }
 _DISPUTED_NUMBERS = ("116", "117")
@@ -184,7 +191,7 @@ _DISPUTED_NUMBERS = ("116", "117")
 
 def is_preset_word(word: str) -> bool:
     """Would llama-quantize take this for a preset, whether or not we make it?"""
-    return any(word.upper() in names for names in (PRESETS, _SYNONYMS, _FOREIGN))
+    return any(word.upper() in names for names in (PRESETS, _SYNONYMS, FOREIGN_PRESETS))
 
 
 def find_preset(word: str | int) -> Preset:
@@ -194,8 +201,11 @@ def find_preset(word: str | int) -> Preset:
         meanings = " or ".join(preset.name for preset in _TABLE if preset.file_type == int(key))
         raise BlockscaleError(f"preset number {key} is ambiguous between forks; give the name: {meanings}")
     name = _SYNONYMS.get(key, key)
-    if name in _FOREIGN:
-        raise BlockscaleError(f"blockscale does not encode {name}; make it with llama.cpp's llama-quantize")
+    if name in FOREIGN_PRESETS:
+        raise BlockscaleError(
+            f"blockscale does not make the preset {name}; make it with llama.cpp's llama-quantize, "
+            "or mix the types that blockscale has with `blockscale quantize --for stock --target-size SIZE`"
+        )
     if name not in PRESETS:
         guesses = get_close_matches(name, PRESETS, n=1)
         hint = f"did you mean {guesses[0]}? " if guesses else ""

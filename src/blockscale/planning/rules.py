@@ -33,6 +33,7 @@ CONDITIONS: dict[str, Callable[[LayerContext], bool]] = {
     "first+sixteenth": lambda p: p.i < p.n // 16 or p.i >= 15 * p.n // 16,
     "early": lambda p: p.i < p.n // 2,
     "late": lambda p: p.i >= 2 * p.n // 3,
+    "middle": lambda p: p.n // 8 <= p.i < 7 * p.n // 8,
     "first two": lambda p: p.i < 2,
     "first four": lambda p: p.i < 4,
     "opening": lambda p: p.i < p.n // 8,

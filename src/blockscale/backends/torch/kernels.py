@@ -14,6 +14,7 @@ from blockscale.backends.torch.faults import is_out_of_memory
 from blockscale.backends.torch.rounding import TorchRounder
 from blockscale.errors import first_line
 from blockscale.formats import Q4_0, Q8_0, BlockFormat, Format
+from blockscale.formats.search import search_for
 from blockscale.progress import Observer
 
 RoughProduct = Callable[..., Tensor]  # as in gpu/rough.py
@@ -56,7 +57,7 @@ def _rounder(fmt: BlockFormat, device: torch.device) -> PanelRounder | None:
     random, width, rows = np.random.default_rng(0), max(2 * fmt.group_size, fmt.block_size), 32
     weights, carried = random.normal(0, [[[0.1]], [[0.01]]], (2, width, rows))
     feedback, costs = np.triu(random.normal(0, 0.05, (width, width)), 1), random.uniform(0.5, 1, width)
-    units = np.full((2, rows), 2.0**-fmt.scale_bits / 2) / [[fmt.level_range[1]], [1]]
+    units = np.full((2, rows), 0.5 / (search_for(fmt).most or 1)) / [[fmt.level_range[1]], [1]]
     inputs = [_put(own, device) for own in (weights, carried, feedback, costs, units.astype(np.float16))]
 
     def results(rounder: PanelRounder) -> Tensor:

@@ -1,6 +1,7 @@
 """Round a matrix so that its outputs change least, given the second moments of its inputs."""
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -85,11 +86,12 @@ class Hessian:
         return contiguous(solution.T)
 
     def factor(self, fmt: BlockFormat) -> Factor:
-        return self._factor((fmt.group_size, fmt.block_size) if fmt.scale_bits else (fmt.group_size,))
+        return self._factor((fmt.run_size, fmt.group_size, *([fmt.block_size] if fmt.scale_bits else [])))
 
-    def common_factor(self) -> Factor:
-        """One that serves every type, if not quite as well as its own."""
-        return self._factor((16, 32, 256) if self.columns % 256 == 0 else (16, 32))
+    def common_factor(self, types: Iterable[BlockFormat]) -> Factor:
+        """One that serves all these types, if not quite as well as their own."""
+        run_size = max(fmt.run_size for fmt in types)
+        return self._factor((run_size, 16, 32, 256) if self.columns % 256 == 0 else (run_size, 16, 32))
 
     def _factor(self, key: tuple[int, ...]) -> Factor:
         if key not in self._factors:
@@ -104,9 +106,12 @@ class Hessian:
         return self._factors[key]
 
     def _order(self, nested_runs: tuple[int, ...]) -> np.ndarray:
-        """Large columns first, while others can make up for them. Those that share a scale stay together."""
+        """Large columns first, while others can make up for them. Each run stays together.
+
+        The shortest runs also keep their own order.
+        """
         order = np.arange(self.columns)
-        for inner, outer in itertools.pairwise((1, *nested_runs, self.columns)):
+        for inner, outer in itertools.pairwise((*nested_runs, self.columns)):
             runs = order.reshape(-1, outer // inner, inner)
             ranks = np.argsort(-(self.sizes[runs] ** 2).sum(axis=2), axis=1, kind="stable")
             order = np.take_along_axis(runs, ranks[..., None], axis=1).ravel()

@@ -31,7 +31,7 @@ def _items(fmt: BlockFormat) -> Iterator[tuple[str, Element, int, int]]:
     """Each field's name, item type, item count and offset in the block."""
     offset = 0
     for name, dtype, count in fmt.fields:
-        element, count = (U32, count // 4) if name in ("codes", "high") else (ELEMENTS[dtype], count)
+        element, count = (U32, count // 4) if name in ("codes", "high", "signs") else (ELEMENTS[dtype], count)
         yield name, element, count, offset
         offset += count * element.bits // 8
 

@@ -110,5 +110,12 @@ class _AffineGrid(Grid):
         return scale, -self.storable(-offset, units[1], 0, offset_move)
 
 
+class _OddGrid(Grid):
+    def candidate(self, number: Vec, table: Ptr, low: Vec, high: Vec, units: Pair) -> Pair:
+        half = _whole(maximum(-low, high) / table[4 * number] / units[0] * 0.5 - 0.5) + table[4 * number + 2]
+        return units[0] * (clamp(half, 0, self.most // 2) * 2 + 1), splat(0.0)
+
+
 def grid_for(search: Search) -> Grid:
-    return {"symmetric": _SymmetricGrid, "affine": _AffineGrid}.get(search.kind, _MinifloatGrid)(search)
+    kinds = {"symmetric": _SymmetricGrid, "affine": _AffineGrid, "odd": _OddGrid}
+    return kinds.get(search.kind, _MinifloatGrid)(search)

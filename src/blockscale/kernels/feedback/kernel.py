@@ -3,9 +3,11 @@
 from collections.abc import Callable
 
 from blockscale.formats import BlockFormat
+from blockscale.formats.iq3 import Iq3Format
 from blockscale.formats.search import search_for
 from blockscale.kernels.codecs.fitting import extent
 from blockscale.kernels.feedback.grids import grid_for
+from blockscale.kernels.feedback.runs import run_rounder
 from blockscale.simd.vector import (
     F32,
     I8,
@@ -32,6 +34,9 @@ def panel_rounder(fmt: BlockFormat) -> Callable[..., None]:
     candidates, table_size = grid.search.candidates, grid.search.table.size
     level_of, fill, candidate = traced(grid.level), traced(grid.fill), traced(grid.candidate)
 
+    run_size, has_runs = fmt.run_size, isinstance(fmt, Iq3Format)
+    round_run = run_rounder(fmt) if isinstance(fmt, Iq3Format) else traced(lambda *_: None)
+
     @compiled
     def try_scale(
         aims: Ptr, w: Ptr, feedback: Ptr, width: int, costs: Ptr, choice: tuple, levels: Ptr, errors: Ptr
@@ -43,7 +48,9 @@ def panel_rounder(fmt: BlockFormat) -> Callable[..., None]:
         for i in range(size):
             x[i] = aims[i]
         for i in range(size):
-            levels[i] = level = level_of((x[i] - offset) * inverse)
+            if i % run_size == 0:
+                round_run(x + i, w + i, feedback + (i * width + i), width, costs + i, inverse, levels + i)
+            levels[i] = level = levels[i] if has_runs else level_of((x[i] - offset) * inverse)
             value = level * scale + offset
             errors[i] = error = w[i] - value
             loss = multiply_add((x[i] - value) * costs[i], x[i] - value, loss)

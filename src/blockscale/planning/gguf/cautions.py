@@ -86,8 +86,10 @@ def about_plain_rounding(tensors: Tensors, preset: Preset) -> Iterator[str]:
 
 
 def about_lack_of_importance(tensors: Tensors, preset: Preset) -> Iterator[str]:
-    needy = (t for t in tensors if t.format == preset.base and not t.copied and role_of(t.name) not in TABLES)
-    if preset.needs_importance and any(needy):
+    if any(
+        t.format == preset.needs_importance and not t.copied and role_of(t.name) not in TABLES
+        for t in tensors
+    ):
         yield (
             f"{preset.name} ruins a model without an importance matrix; "
             "give one with --imatrix, or use `blockscale quantize --calibrate`"

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from blockscale.files.gguf.dialects import FILE_TYPE_KEY
 from blockscale.files.gguf.tensor_lists import with_8_bit_inputs
 from blockscale.files.model import Metadata, Value, ValueType
-from blockscale.formats import FORK_FORMATS, MXFP4, NVFP4, Format
+from blockscale.formats import FORK_FORMATS, IQ3_XXS, MXFP4, NVFP4, Format
 from blockscale.planning.plan import Decider, PlannedTensor
-from blockscale.planning.presets import PRESETS
+from blockscale.planning.presets import FOREIGN_PRESETS, PRESETS
 from blockscale.planning.recipe import Recipe
 
 LONGEST_TEXT = 127  # bytes, in a key or string that llama-quantize sets
@@ -63,9 +63,14 @@ def for_weight_only_fp4(metadata: Metadata, tensors: Iterable[PlannedTensor]) ->
 
 
 def guess_file_type(tensors: Iterable[PlannedTensor]) -> int:
-    """The first preset whose base type holds most of the weights; failing that, F32's."""
+    """A preset whose base type holds most of the weights, its namesake if there is one; or else F32's."""
     commonest = _commonest(tensors)
-    return next((preset.file_type or 0 for preset in PRESETS.values() if preset.base == commonest), 0)
+    if commonest == IQ3_XXS:
+        return FOREIGN_PRESETS[IQ3_XXS.label]
+    presets = sorted(
+        PRESETS.values(), key=lambda preset: not (preset.is_upstreams_mix and preset.name == commonest.label)
+    )
+    return next((preset.file_type or 0 for preset in presets if preset.base == commonest), 0)
 
 
 def _commonest(tensors: Iterable[PlannedTensor]) -> Format:

@@ -9,6 +9,8 @@ from blockscale.errors import BlockscaleError
 from blockscale.files.model import LazyTensor, Model
 from blockscale.formats import (
     F16,
+    IQ3_S,
+    IQ3_XXS,
     IQ4_NL,
     IQ4_XS,
     MXFP4,
@@ -38,15 +40,8 @@ from blockscale.planning.rules import LayerContext
 from blockscale.planning.runtimes import UNKNOWN_TO_THE_FORK
 
 # For rows that split into blocks of 32 but not into the type's own. All else falls back to F16.
-_FALLBACKS: dict[Format, Format] = {
-    Q2_K: Q4_0,
-    Q3_K: Q4_0,
-    Q4_K: Q5_0,
-    Q5_K: Q5_1,
-    Q6_K: Q8_0,
-    IQ4_XS: IQ4_NL,
-    NVFP4: Q5_0,
-}
+_FALLBACKS: dict[Format, Format] = {Q2_K: Q4_0, Q3_K: Q4_0, Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0, NVFP4: Q5_0}
+_FALLBACKS |= dict.fromkeys((IQ3_XXS, IQ3_S, IQ4_XS), IQ4_NL)
 _SMALL_AND_SENSITIVE = {
     "glm5-next": r"attn_q_[ab]|nextn\.eh_proj",
     "muse-spark": r"ffn_latent|attn_gate\.weight",

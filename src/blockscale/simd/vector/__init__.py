@@ -34,6 +34,7 @@ from blockscale.simd.vector.memory import (
     store,
     store_first,
     store_past_cache,
+    take,
     vectors,
 )
 from blockscale.simd.vector.products import dot_bf16_pairs, dot_bytes, narrow_to_bf16_pair

@@ -1,7 +1,9 @@
 """Pointers, loads, stores and scratch space. Nothing need be aligned; fp16 and bf16 load as float32."""
 
+import hashlib
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
 from blockscale.simd.vector.arithmetic import lane_numbers, minimum, native_lanes
@@ -121,6 +123,22 @@ def gather(p: Ptr, stride: VecLike, count: VecLike) -> Vec:
     arguments = _addresses(p, stride, lanes), _first(count, lanes), zeros.value
     v = zeros.like(call_llvm(f"llvm.masked.gather.{zeros.suffix}.v{lanes}p0", zeros.value.type, *arguments))
     return widen(v, p.element) if p.element in (F16, BF16) else v
+
+
+def take(table: np.ndarray, index: Vec) -> Vec:
+    """From a table of int32 that becomes part of the kernel. Each index must be within it."""
+    content, module = table.astype("<i4", casting="equiv").tobytes(), building.builder.module
+    name = f"table.{hashlib.sha256(content).hexdigest()[:16]}"
+    if (held := module.globals.get(name)) is None:
+        held = ir.GlobalVariable(module, ir.ArrayType(U8.llvm, len(content)), name)
+        held.initializer, held.global_constant = ir.Constant(held.value_type, bytearray(content)), True
+        held.linkage, held.align = "linkonce_odr", 64
+    builder, result = building.builder, constant(0, I32, index.lanes).value
+    start = builder.bitcast(held, I32.llvm.as_pointer())
+    for lane in (constant(number, I32, 0).value for number in range(index.lanes)):
+        place = builder.zext(builder.extract_element(index.value, lane), I64.llvm)
+        result = builder.insert_element(result, builder.load(builder.gep(start, [place])), lane)
+    return Vec(I32, index.lanes, result)
 
 
 @traced
