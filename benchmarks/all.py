@@ -1,6 +1,7 @@
 """Run the benchmarks, and write their tables and plot into the manual.
 
-    python benchmarks/all.py --eval-text eval.txt --calibration-text calibration.txt --fork BIN [SUITE ...]
+    python benchmarks/all.py --eval-text eval.txt --calibration-text calibration.txt \\
+        --fork BIN --llama-cpp BIN [SUITE ...]
 
 A suite's output replaces what lies between its two marks on its page. One that fails leaves that as it is.
 Each figure's target, and whether it is met, is printed but stays out of the manual.
@@ -17,7 +18,7 @@ from pathlib import Path
 
 from measuring import ROOT, THREADS
 from page import fill, headlines, without_targets
-from plots import draw_quality
+from plots import draw_quality, draw_stock_quality
 from synthetic import SMALL
 
 from blockscale.simd.isa import active_isa
@@ -32,6 +33,8 @@ SUITES = {
     "quality": "{eval} {calibration}",
     "back_ends": "{eval} {calibration}",
     "presets": "{eval} {calibration}",
+    "stock_speed": "{llama_cpp} {calibration}",
+    "stock_quality": "{llama_cpp} {eval} {calibration}",
     "fork": "{fork}/llama-perplexity {eval} {calibration}",
     "safetensors_quality": f"{SMALL} {{eval}} --calibration-text {{calibration}}",
     "inference": "",
@@ -81,7 +84,9 @@ def parse_arguments() -> tuple[list[str], dict[str, Path]]:
     parser.add_argument(
         "--fork", type=Path, metavar="BIN", help="the programs of a ROCmFPX fork of llama.cpp"
     )
+    parser.add_argument("--llama-cpp", type=Path, metavar="BIN", help="those of a recent stock llama.cpp")
     options = parser.parse_args()
+    programs = {"fork": options.fork, "llama_cpp": options.llama_cpp}
     suites = options.suites or list(SUITES)
     texts = {"eval": options.eval_text, "calibration": options.calibration_text}
     for suite in suites:
@@ -90,11 +95,14 @@ def parse_arguments() -> tuple[list[str], dict[str, Path]]:
         for name, path in texts.items():
             if f"{{{name}}}" in SUITES[suite] and not (path and path.is_file()):
                 parser.error(f"{suite} needs a file for --{name}-text")
-        if "{fork}" in SUITES[suite] and not options.fork:
-            parser.error(f"{suite} needs --fork, the folder of a fork's programs; or name other suites")
+        for name, folder in programs.items():
+            if f"{{{name}}}" in SUITES[suite] and not folder:
+                parser.error(
+                    f"{suite} needs --{name.replace('_', '-')}, a folder of programs; or name other suites"
+                )
     if {"inference", "families"} & {*suites} and not importlib.util.find_spec("llama_cpp"):
         parser.error("inference and families need their peer: pip install llama-cpp-python")
-    return suites, texts | {"fork": options.fork}
+    return suites, texts | programs
 
 
 def main() -> None:
@@ -102,6 +110,7 @@ def main() -> None:
     failed = [suite for suite in suites if not run(suite, texts)]
     page = (DOCS / "benchmarks.md").read_text()
     draw_quality(page, DOCS / "quality.png")
+    draw_stock_quality(page, DOCS / "stock-quality.png")
     fill(DOCS / "benchmarks.md", "headlines", headlines(page))
     if failed:
         sys.exit(f"failed: {', '.join(failed)}")

@@ -54,11 +54,11 @@ def compared(what: str, program: str, file: Path, text: Path, chunks: Chunks, ta
 def rows(program: str, text: Path, variants: Variants, scratch: Path) -> Iterator[tuple]:
     for name, label in CALIBRATED.items():
         yield compared(f"In the fork: {label}", program, variants.made(name), text, FOR_CALIBRATED, 0.5)
-    for name, preset in PRESETS.items():
-        options = {"imatrix": variants.made("imatrix"), "pure": preset.needs_pure, "force": True}
+    for name in (name for name, preset in PRESETS.items() if not preset.is_upstreams_mix):
+        options = {"imatrix": variants.made("imatrix"), "force": True}
         result = blockscale.quantize_model(variants.base, scratch / "preset.gguf", name, **options)
         has_fp6 = any(tensor.type == "Q6_0_ROCMFPX" for tensor in result.tensors)
-        label = f"`{name}{' --pure' * preset.needs_pure}`{', with FP6' * has_fp6}"
+        label = f"`{name}`{', with FP6' * has_fp6}"
         yield compared(label, program, result.files[0], text, FOR_A_PRESET, 2)
 
 

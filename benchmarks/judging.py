@@ -47,7 +47,9 @@ def _modules() -> list[str]:
 def python_code(chunks: int) -> str:
     """Pieces from all over the modules, of a little more than a chunk each."""
     whole, length = "\n\n".join(_modules()), 5 * CONTEXT
-    return "\n".join(whole[start:][:length] for start in np.linspace(0, len(whole) - length, chunks + 1, dtype=int))
+    return "\n".join(
+        whole[start:][:length] for start in np.linspace(0, len(whole) - length, chunks + 1, dtype=int)
+    )
 
 
 def judged_chunks(model: str | Path, prose: Path) -> np.ndarray:

@@ -83,7 +83,11 @@ def main(programs: Path, prose: Path, calibration: Path) -> None:
     print_table(
         ("Stock preset", "Made with", "Bytes", *texts),
         (
-            (*names, f"{own.size:,}", *(f"{mean:.4f} ± {error:.4f}" for mean, error in own.divergences.values()))
+            (
+                *names,
+                f"{own.size:,}",
+                *(f"{mean:.4f} ± {error:.4f}" for mean, error in own.divergences.values()),
+            )
             for names, own in found.items()
         ),
     )

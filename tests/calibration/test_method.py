@@ -130,7 +130,7 @@ def test_the_budget_comes_close_to_an_exhaustive_search(tensors, usual, worst):
 
 
 @pytest.mark.usefixtures("without_refitting")
-@pytest.mark.parametrize("fmt", BLOCK_FORMATS, ids=lambda fmt: fmt.name)
+@pytest.mark.parametrize("fmt", [fmt for fmt in BLOCK_FORMATS if fmt.run_size == 1], ids=lambda fmt: fmt.name)
 def test_without_feedback_each_weight_takes_the_nearest_level_of_the_record(fmt, device):
     weights = np.random.default_rng(0).normal(0, 0.1, (16, 256)).astype(np.float32)
     levels, scales, offsets = fmt.split(fmt.blocks(rounded_on(device, weights, fmt)[0]))

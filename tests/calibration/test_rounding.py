@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import gguf
 import numpy as np
 import pytest
 from calibrating import correlated
@@ -12,7 +13,7 @@ from blockscale.backends.choice import open_device
 from blockscale.backends.cpu.cholesky import cholesky, solve
 from blockscale.calibration.fitting import units
 from blockscale.calibration.fitting.rounding import Hessian, round_rows
-from blockscale.formats import BLOCK_FORMATS, IQ4_XS, Q2_K, Q4_0_ROCMFP4
+from blockscale.formats import BLOCK_FORMATS, IQ3_S, IQ3_XXS, IQ4_XS, Q2_K, Q4_0_ROCMFP4
 from blockscale.progress import Observer
 
 
@@ -35,7 +36,7 @@ def assert_follows_the_reference(fmt, device_name="cpu"):
     assert (~agrees).sum() <= 3  # of 304 or more: float32 may settle a near tie the other way
 
 
-@pytest.mark.parametrize("fmt", BLOCK_FORMATS, ids=lambda fmt: fmt.name)
+@pytest.mark.parametrize("fmt", [fmt for fmt in BLOCK_FORMATS if fmt.run_size == 1], ids=lambda fmt: fmt.name)
 @pytest.mark.parametrize("device", ["cpu", "torch"])
 def test_the_kernel_follows_the_reference(fmt, device, one_guess):
     assert_follows_the_reference(fmt, device)
@@ -44,6 +45,30 @@ def test_the_kernel_follows_the_reference(fmt, device, one_guess):
 @pytest.mark.parametrize("fmt", [Q4_0_ROCMFP4, Q2_K, IQ4_XS], ids=lambda fmt: fmt.name)
 def test_so_it_does_on_every_instruction_set(fmt, isa, one_guess):
     assert_follows_the_reference(fmt)
+
+
+@pytest.mark.parametrize("fmt", [IQ3_S, IQ3_XXS], ids=lambda fmt: fmt.name)
+@pytest.mark.parametrize("device_name", ["cpu", "torch"])
+def test_quads_are_within_a_hundredth_of_a_search_of_the_whole_grid(fmt, device_name, one_guess):
+    """Under the scale that was chosen, and with the sign that is cheapest to change where one must."""
+    device = open_device(device_name, 1, Observer())
+    weights = np.random.default_rng(1).normal(0, 0.1, (19, 512)).astype(np.float32)
+    factor = Hessian(device.put(correlated(512)), 1024, device.algebra).factor(fmt)
+    data = on_host(round_rows(device.put(weights), fmt, factor, device.algebra).data)
+    found = gguf.dequantize(data, gguf.GGMLQuantizationType(fmt.ggml_id))[:, factor.order]
+    scales = fmt.split(fmt.blocks(data))[1].reshape(19, -1).repeat(32, axis=1)[:, factor.order]
+    feedback, weights, errors = on_host(factor.feedback), weights[:, factor.order], np.zeros(2)
+    for first in range(0, 512, 8):
+        run, costs = slice(first, first + 8), factor.costs[first:][:8]
+        carried = (weights - found)[:, :first] @ feedback[:first, run]
+        targets = weights[:, run] + carried @ np.linalg.inv(feedback[run, run])
+        magnitudes, is_odd = abs(targets), (targets < 0).sum(axis=1) % 2 == 1
+        if fmt.has_parity:
+            magnitudes[is_odd, (magnitudes * costs).argmin(axis=1)[is_odd]] *= -1
+        misses = fmt.entries[:, None, None] * scales[:, first, None, None] - magnitudes.reshape(-1, 2, 4)
+        least = (misses**2 * costs.reshape(2, 4)).sum(axis=3).min(axis=0).sum()
+        errors += least, ((found[:, run] - targets) ** 2 * costs).sum()
+    assert 0.9999 * errors[0] < errors[1] < 1.01 * errors[0]
 
 
 @pytest.mark.parametrize("fmt", [fmt for fmt in BLOCK_FORMATS if fmt.scale_bits], ids=lambda fmt: fmt.name)

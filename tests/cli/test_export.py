@@ -245,6 +245,7 @@ def test_growth_is_announced_and_a_dry_run_writes_nothing(export, tmp_path, colu
     source = saved(tmp_path, gguf_file(tensors=[("w", [columns, 64], 100, data)]))
     status, out, err = export(source, "--dry-run", "--json", output=f"{tmp_path}/")
     assert (status, list(tmp_path.iterdir())) == (0, [source])
-    assert err.startswith(start) and " become " in err and ("-t Q8_0" in err) == (columns == 96)
+    assert err.startswith(start) and " become " in err and ("only F16" in err) == (columns == 96)
+    assert "--for stock --target-size" in err
     assert export(source, output=f"{tmp_path}/")[2] == err
     assert (tmp_path / "model-stock.gguf").stat().st_size == json.loads(out)["size"]

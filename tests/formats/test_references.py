@@ -35,6 +35,14 @@ def test_stock_encoders_equal_ggml(fmt):
         np.testing.assert_array_equal(fmt.encode(x, importance), expected)
 
 
+def test_iq3_s_keeps_the_groups_after_one_of_zeros_in_their_places():
+    """ggml's encoder does not."""
+    x = np.random.default_rng(0).standard_normal((1, 256), np.float32)
+    x[:, 32:64] = 0
+    decoded = gguf.dequantize(formats.IQ3_S.encode(x), gguf.GGMLQuantizationType.IQ3_S)
+    assert np.linalg.norm(decoded - x) < 0.25 * np.linalg.norm(x)  # other groups' values would give over 1
+
+
 @pytest.mark.parametrize("fmt", STOCK, ids=lambda fmt: fmt.name)
 def test_stock_decoders_equal_the_gguf_package(fmt):
     data = np.random.default_rng(2).integers(0, 256, (500, fmt.block_bytes), np.uint8)

@@ -100,7 +100,7 @@ def test_shards_are_merged_or_kept_as_llama_quantize_does(tmp_path, flags):
     assert_same_files(tmp_path, tmp_path / "in-00001-of-00003.gguf", "Q5_0", *flags)
 
 
-@pytest.mark.parametrize("first", ["Q8_0", "IQ4_XS", "Q3_K_S"])
+@pytest.mark.parametrize("first", ["Q8_0", "IQ4_XS", "TQ2_0"])
 def test_requantizing_gives_llama_quantizes_whole_file(tmp_path, first):
     run_llama("llama-quantize", GOLDEN / "moe.gguf", tmp_path / "in.gguf", first, 1)
     assert_same_files(tmp_path, tmp_path / "in.gguf", "Q5_1", "--allow-requantize")

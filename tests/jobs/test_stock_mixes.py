@@ -49,13 +49,15 @@ def deep_model(
     return source, write_imatrix(folder / "imatrix.gguf", entries)
 
 
-@pytest.mark.parametrize("weighted", [False, True], ids=["plain", "imatrix"])
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    ("model", "weighted"), [*((name, True) for name in MODELS), ("dense", False), ("eight experts", False)]
+)
 def test_every_mix_is_llama_quantizes_whole_file(tmp_path, model, weighted):
     source, imatrix = deep_model(tmp_path, **MODELS[model])
     ours, theirs, flags = tmp_path / "ours.gguf", tmp_path / "theirs.gguf", ["--imatrix", imatrix] * weighted
-    for preset in MIXES:
-        if PRESETS[preset].needs_importance and not weighted and model != "rows of 96":
+    # Its IQ3 encoders are slow to start, and no rule of theirs asks whether there is an imatrix.
+    for preset in (name for name in MIXES if weighted or model == "dense" or "IQ3" not in name):
+        if PRESETS[preset].needs_importance and not weighted:
             continue
         run_llama("llama-quantize", *flags, source, theirs, preset, 1)
         assert exit_code("llama-quantize", *flags, source, ours, preset, 1) == 0

@@ -75,8 +75,8 @@ def test_an_all_zero_nvfp4_block(method):
 
 
 def test_a_stock_type_that_we_do_not_encode_still_decodes():
-    data = np.array([[0x00, 0x3C, *[0xF0] * 16]], np.uint8)  # IQ4_NL with d = 1
-    assert decode_rows(data, format_with_id(20))[0].tolist() == [-127] * 16 + [113] * 16
+    data = np.array([[*[0b10_01_00_10] * 64, 0x00, 0x3C]], np.uint8)  # TQ2_0 with d = 1
+    assert decode_rows(data, format_with_id(35))[0].tolist() == np.repeat([1, -1, 0, 1] * 2, 32).tolist()
 
 
 @pytest.mark.parametrize(

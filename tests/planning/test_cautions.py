@@ -22,12 +22,13 @@ def field(path, key):
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_presets_warn_of_their_own_faults_alone(preset):
-    result = quantize_model(DENSE, None, preset, dry_run=True, pure=PRESETS[preset].needs_pure)
+    result = quantize_model(DENSE, None, preset, dry_run=True)
     said = " ".join(result.warnings)
     assert ("code 32" in said) == any(tensor.type == "Q6_0_ROCMFPX" for tensor in result.tensors)
     mostly_8_bits = ("Q8_0_ROCMFPX", "Q8_0_ROCMFPX_AGENT", "Q6_0_ROCMFPX_AGENT", "Q6_0_ROCMFPX_STRIX_QUALITY")
     assert ("Q8_0 is" in said) == (preset in mostly_8_bits)
-    assert not said or "ROCMFPX" in preset
+    assert ("--imatrix" in said) == (preset in ("Q2_K_S", "IQ3_XS"))
+    assert not said or "ROCMFPX" in preset or "--imatrix" in said
 
 
 @pytest.mark.parametrize(

@@ -175,9 +175,8 @@ def test_the_presets_that_have_no_golden_file():
     [
         (116, "Q6_0_ROCMFPX_STRIX_LEAN or Q6_0_ROCMFPX_LEAN"),
         ("117", "ambiguous"),
-        ("iq4_nl", "llama.cpp"),
-        ("12", "Q3_K_M.*llama.cpp"),
-        ("Q4_K", "llama.cpp.*--pure"),
+        ("iq2_m", "llama.cpp"),
+        ("23", "IQ3_XXS.*llama.cpp.*--for stock"),
         ("Q4_0_ROCMPF4", "did you mean Q4_0_ROCMFP4"),
     ],
 )

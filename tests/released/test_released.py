@@ -110,7 +110,7 @@ def test_a_new_pickle_of_a_format_holds_only_its_name():
         assert b"block_size" not in pickle.dumps(fmt)
 
 
-@pytest.mark.parametrize("fmt", [format_with_id(10), dataclasses.replace(Q4_0, group_size=16)])
+@pytest.mark.parametrize("fmt", [format_with_id(16), dataclasses.replace(Q4_0, group_size=16)])
 def test_any_other_format_keeps_its_fields(fmt):
     assert pickle.loads(pickle.dumps(fmt)) == copy.deepcopy(fmt) == fmt
 

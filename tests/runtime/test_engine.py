@@ -133,14 +133,15 @@ def test_real_models(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "preset"), [("qwen35moe", "Q8_0_ROCMFPX"), ("llama", "NVFP4"), ("mixtral", "IQ4_NL")]
+    ("name", "preset"),
+    [("qwen35moe", "Q8_0_ROCMFPX"), ("llama", "NVFP4"), ("mixtral", "IQ4_NL"), ("llama", "Q1_0")],
 )
 def test_a_quantized_file_runs_as_its_decoded_weights_do(name, preset, tmp_path):
     save_tiny_model(name, tmp_path)
     if name != "llama":  # all five experts, or rounding would change which are chosen
         edit_json(tmp_path / "config.json", num_experts_per_tok=5)
     quantized, decoded = tmp_path / "quantized.gguf", tmp_path / "decoded.gguf"
-    if preset == "IQ4_NL":  # we have no kernel for it
+    if preset == "Q1_0":  # we have no kernel for it
         blockscale.quantize_model(tmp_path, decoded, "F32")
         run_llama("llama-quantize", "--pure", decoded, quantized, preset)
     else:

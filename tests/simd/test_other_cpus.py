@@ -38,6 +38,7 @@ def assembly(build, isa):
     [
         partial(encoder, formats.Q4_0_ROCMFP4, True, False),
         partial(encoder, formats.Q5_K, False, False),
+        partial(decoder, formats.IQ3_XXS),
         partial(decoder, formats.Q6_0_ROCMFPX),
         partial(multiplication, HALVES, (6, 8), (False, False), ()),
         partial(row_reduction, "log_softmax", "bfloat16"),
@@ -64,6 +65,8 @@ def test_neon_uses_its_table_lookup_and_dot_product():
     [
         partial(product, formats.Q4_0_ROCMFP4, tile_shape(64, ZEN4), "float32", True),
         partial(product, formats.BF16, tile_shape(1, ZEN4), "float32", False),
+        partial(encoder, formats.Q2_K, True, False),
+        partial(encoder, formats.IQ4_NL, True, False),
         partial(packing.block_packer, formats.Q4_0_ROCMFP4),
         partial(activations.activation_packer, "float32", True),
         partial(row_reduction, "rms_norm", "float32"),

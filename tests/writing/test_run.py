@@ -76,7 +76,7 @@ def test_a_nan_or_inf_ends_the_run_and_leaves_nothing(tmp_path, name, preset, ba
 
 
 @pytest.mark.parametrize("preset", ["COPY", "Q4_0"])
-@pytest.mark.parametrize("kind", [Type.Q8_0, Type.IQ4_NL, Type.MXFP4])
+@pytest.mark.parametrize("kind", [Type.Q8_0, Type.IQ2_S, Type.MXFP4])
 def test_an_invalid_quantized_row_ends_the_run(tmp_path, kind, preset):
     data = np.zeros((4, 2 * gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
     data[2, :2] = 0xFF

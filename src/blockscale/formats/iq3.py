@@ -141,6 +141,6 @@ IQ3_XXS = Iq3Format(
     "iq3_xxs", 18, 256, (*_START, _SIGNS), 32, (2, 6, 10, 14, 18, 22, 26, 31),
     has_parity=True, trials=15, shells=2, negligible=1e-8, stretch=1.0125)
 IQ3_S = Iq3Format(
-    "iq3_s", 21, 256, (*_START, ("high", "uint8", 8), _SIGNS, ("scales", "uint8", 4)), 32, tuple(range(1, 16, 2)),
-    has_parity=False, trials=9, shells=3, negligible=2.0**-149, stretch=1.033)
+    "iq3_s", 21, 256, (*_START, ("high", "uint8", 8), _SIGNS, ("scales", "uint8", 4)), 32,
+    tuple(range(1, 16, 2)), has_parity=False, trials=9, shells=3, negligible=2.0**-149, stretch=1.033)
 # fmt: on

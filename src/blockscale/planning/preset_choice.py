@@ -9,9 +9,22 @@ from blockscale.planning.presets import PRESETS, Preset, find_preset
 from blockscale.planning.request import Request
 
 # The labels by which people, Ollama and the hub tell sizes apart. Of two equally near, the first wins.
-_SIZE_LABELS = (
-    "Q4_K_M Q4_K_S IQ4_XS Q3_K_M Q3_K_L IQ3_M IQ3_S IQ3_XS Q2_K Q2_K_S Q5_K_M Q5_K_S Q6_K Q8_0".split()
-)  # noqa: SIM905
+_SIZE_LABELS = [
+    "Q4_K_M",
+    "Q4_K_S",
+    "IQ4_XS",
+    "Q3_K_M",
+    "Q3_K_L",
+    "IQ3_M",
+    "IQ3_S",
+    "IQ3_XS",
+    "Q2_K",
+    "Q2_K_S",
+    "Q5_K_M",
+    "Q5_K_S",
+    "Q6_K",
+    "Q8_0",
+]
 
 
 def preset_for(request: Request) -> Preset:

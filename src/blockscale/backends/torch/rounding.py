@@ -60,8 +60,8 @@ class TorchRounder:
         self._nearest = torch.from_numpy(levels[np.searchsorted(levels[:-1] + levels[1:], halves)]).to(device)
 
     def __call__(
-        self, weights: Tensor, carried: Tensor, feedback: Tensor, costs: Tensor, units: Tensor, errors: Tensor,
-        levels: Tensor, parameters: Tensor, losses: Tensor,
+        self, weights: Tensor, carried: Tensor, feedback: Tensor, costs: Tensor, units: Tensor,
+        errors: Tensor, levels: Tensor, parameters: Tensor, losses: Tensor,
     ) -> None:  # fmt: skip
         aims = weights + carried
         for group, first in enumerate(range(0, len(weights), self._size)):
