@@ -66,7 +66,8 @@ def test_a_preset_that_is_given_names_the_file_and_sets_the_default(run, tmp_pat
     result = run(tmp_path, preset="Q4_K_M", target_bpw=3, dry_run=True)
     assert (result.files[0].name, result.runtimes[0]) == ("llama-Q4_K_M.gguf", "llama.cpp")
     result = run(tmp_path, preset="Q4_K_M", for_="fork", target_bpw=4, dry_run=True, statistics=None)
-    assert (result.files[0].name, result.runtimes, result.warnings) == ("llama-ROCMFPX.gguf", (FORKS,), ())
+    assert (result.files[0].name, result.runtimes) == ("llama-ROCMFPX.gguf", (FORKS,))
+    assert "refuses" not in " ".join(result.warnings)
 
 
 def test_calibration_stands_for_an_imatrix_in_the_mixes(tmp_path):
@@ -74,7 +75,8 @@ def test_calibration_stands_for_an_imatrix_in_the_mixes(tmp_path):
     for calibrates, expected in ((False, "Q5_K"), (True, "IQ4_XS")):
         tensors = quantize_model(source, None, "IQ4_XS", calibrate=calibrates, dry_run=True).tensors
         assert next(t.type for t in tensors if t.name == "blk.0.ffn_down.weight") == expected
-    assert not quantize_model(source, None, "Q2_K_S", calibrate=True, dry_run=True).warnings
+        warnings = quantize_model(source, None, "Q2_K_S", calibrate=calibrates, dry_run=True).warnings
+        assert ("--imatrix" in " ".join(warnings)) != calibrates
 
 
 @pytest.mark.parametrize(

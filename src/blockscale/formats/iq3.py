@@ -101,7 +101,7 @@ class Iq3Format(BlockFormat):
 
     def _fit(self, x: np.ndarray, w: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         high = x.max(axis=1, keepdims=True)
-        scale, best = high / F(15), F(0)
+        scale, best = high / F(15), np.zeros_like(high)
         codes, strays = np.zeros(x.shape, np.uint8), np.full(x.shape, not self.has_parity)
 
         def sums(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

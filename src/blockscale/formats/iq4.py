@@ -17,7 +17,7 @@ TRIED_EXTREMES = range(LEVELS[0] - 7, LEVELS[0] + 8)
 
 def _nearest_codes(t: np.ndarray) -> np.ndarray:
     """Ties go up, and NaN to the top."""
-    return np.searchsorted((F(LEVELS[:-1]) + F(LEVELS[1:])) / 2, t, side="right")
+    return np.searchsorted(np.add(LEVELS[:-1], LEVELS[1:]) / 2, t, side="right")
 
 
 def _fit(x: np.ndarray, w: np.ndarray) -> np.ndarray:

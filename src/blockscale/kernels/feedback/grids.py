@@ -117,5 +117,5 @@ class _OddGrid(Grid):
 
 
 def grid_for(search: Search) -> Grid:
-    kinds = {"symmetric": _SymmetricGrid, "affine": _AffineGrid, "odd": _OddGrid}
+    kinds: dict[str, type[Grid]] = {"symmetric": _SymmetricGrid, "affine": _AffineGrid, "odd": _OddGrid}
     return kinds.get(search.kind, _MinifloatGrid)(search)

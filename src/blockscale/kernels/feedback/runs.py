@@ -9,6 +9,7 @@ from collections.abc import Callable
 from blockscale.formats.iq3 import Iq3Format
 from blockscale.formats.quads import SHORTLIST, SHORTLIST_MESH
 from blockscale.kernels.codecs.iq3 import byte_of, parity_flips
+from blockscale.kernels.codecs.tile import union
 from blockscale.simd.vector import (
     I32,
     INFINITY,
@@ -30,7 +31,7 @@ def run_rounder(fmt: Iq3Format) -> Callable[..., None]:
 
     def best_entry(magnitudes: list[Vec], costs: list[Vec]) -> Vec:
         places = [convert(clamp(own * cells_per_level, 0, SHORTLIST_MESH - 1), I32) for own in magnitudes]
-        first = sum(place * (SHORTLIST * SHORTLIST_MESH**i) for i, place in enumerate(places))
+        first = union([place * (SHORTLIST * SHORTLIST_MESH**i) for i, place in enumerate(places)])
         words = [take(table, first + n) for n in range(SHORTLIST)]
         best, least = words[0], splat(INFINITY)
         for word in words:
