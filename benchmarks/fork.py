@@ -54,7 +54,7 @@ def compared(what: str, program: str, file: Path, text: Path, chunks: Chunks, ta
 def rows(program: str, text: Path, variants: Variants, scratch: Path) -> Iterator[tuple]:
     for name, label in CALIBRATED.items():
         yield compared(f"In the fork: {label}", program, variants.made(name), text, FOR_CALIBRATED, 0.5)
-    for name in (name for name, preset in PRESETS.items() if not preset.is_upstreams_mix):
+    for name in PRESETS:
         options = {"imatrix": variants.made("imatrix"), "force": True}
         result = blockscale.quantize_model(variants.base, scratch / "preset.gguf", name, **options)
         has_fp6 = any(tensor.type == "Q6_0_ROCMFPX" for tensor in result.tensors)

@@ -5,7 +5,7 @@ import re
 
 import gguf
 import pytest
-from calibrating import calibrate, prose
+from calibrating import calibrate, prose, tiny_gguf
 from peers import GOLDEN
 from quantizing import divergence, exit_code, gaussian, runnable_model, write_model
 
@@ -52,7 +52,7 @@ def test_a_target_gives_a_file_that_llama_cpp_runs_under_the_name_of_its_size(
     assert 0.97 * bits < result.bits_per_weight <= bits
     assert divergence(run.source, path) < bound
     assert result.calibration.kld.mean < result.calibration.plain_kld.mean
-    with pytest.raises(BlockscaleError, match="--force"):
+    with pytest.raises(BlockscaleError, match=rf"--force.* such as -o .*{name}-{bits}bpw\.gguf"):
         run(tmp_path, for_="stock", target_bpw=bits)
 
 
@@ -60,6 +60,54 @@ def test_a_file_of_the_default_name_is_not_in_the_way_of_another_size(run, tmp_p
     (tmp_path / "llama-Q4_K_M.gguf").write_text("kept")
     assert run(tmp_path, for_="stock", target_bpw=8.5).files[0].name == "llama-Q8_0.gguf"
     assert (tmp_path / "llama-Q4_K_M.gguf").read_text() == "kept"
+
+
+@pytest.mark.parametrize(("types", "bits", "name"), [("q4_0,q8_0", 4.6, "Q4_0"), ("f16,q8_0", 16.1, "F16")])
+def test_the_label_is_of_a_listed_type(run, tmp_path, types, bits, name):
+    [path] = run(tmp_path, for_="stock", target_bpw=bits, types=types).files
+    assert (path.name, label_of(path)) == (f"llama-{name}.gguf", f"MOSTLY_{name}")
+
+
+def test_a_types_cost_does_not_depend_on_the_others_in_the_survey(run, tmp_path):
+    costs = []
+    for types in ("q4_k", "q4_k,iq3_s"):
+        path = tmp_path / f"{types}.json"
+        run(tmp_path, target_bpw=5, types=types, statistics=path, dry_run=True)
+        costs.append([own["q4_k"] for own in json.loads(path.read_text())["costs"].values()])
+    assert costs[0] == costs[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "bits", "advises"), [("llama", 3.9, True), ("llama", 3, False), (None, 2.5, False)]
+)
+def test_an_impossible_target_is_pointed_to_a_fork_only_if_that_helps(run, tmp_path, name, bits, advises):
+    source = tiny_gguf(name, tmp_path) if name else run.source  # whose rows alone fit blocks of 256
+    with pytest.raises(BlockscaleError, match="cannot be met") as refused:
+        quantize_model(source, tmp_path, for_="stock", target_bpw=bits)
+    assert ("--for fork" in str(refused.value)) == advises
+
+
+def test_iq3_xxs_by_an_override_is_warned_of_without_an_imatrix():
+    for imatrix in (None, GOLDEN / "dense.imatrix.gguf"):
+        result = quantize_model(
+            DENSE, None, "IQ3_S", tensor_type="blk=iq3_xxs", imatrix=imatrix, dry_run=True
+        )
+        assert ("IQ3_XXS loses" in " ".join(result.warnings)) == (imatrix is None)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "keys", "tower", "expected"),
+    [
+        ("deepseek2", {"nextn_predict_layers": 1, "block_count": 2}, {}, STOCK),
+        ("gemma3", {}, {"v.x": gaussian(4)}, "Ollama"),
+    ],
+)
+def test_a_runtime_that_is_known_to_refuse_the_model_is_left_out(
+    architecture, keys, tower, expected, tmp_path
+):
+    tensors = {name: gaussian(2, 256) for name in ("token_embd.weight", "blk.1.attn_q.weight")} | tower
+    source = write_model(tmp_path / "in.gguf", tensors, architecture, keys)
+    assert ", ".join(quantize_model(source, for_="stock", dry_run=True).runtimes) == expected
 
 
 def test_a_preset_that_is_given_names_the_file_and_sets_the_default(run, tmp_path):

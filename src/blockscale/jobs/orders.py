@@ -100,9 +100,14 @@ class GgufOrder:
         )
         if not (self._recipe.is_named_by_size and self.calibration):
             return planner
-        preset = nearest_preset(planner, self.calibration.target_size, self.calibration.target_bpw)
-        destination = replace(self.destination, path=output_file(request.source, request.output, preset.name))
-        return replace(planner, recipe=replace(self._recipe, preset=preset), destination=destination)
+        options, listed_types = self.calibration, () if request.types is None else self.calibration.types
+        preset = nearest_preset(planner, options.target_size, options.target_bpw, listed_types)
+        self.destination = replace(
+            self.destination, path=output_file(request.source, request.output, preset.name)
+        )
+        if not request.dry_run:
+            self._check_destination()
+        return replace(planner, recipe=replace(self._recipe, preset=preset), destination=self.destination)
 
 
 class FolderOrder:

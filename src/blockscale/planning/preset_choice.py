@@ -1,9 +1,10 @@
 """The preset of a request, which `--for` and a size target may leave to us."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from blockscale.errors import BlockscaleError
-from blockscale.formats import FORK_FORMATS
+from blockscale.formats import FORK_FORMATS, Format
 from blockscale.planning.gguf.planner import GgufPlanner
 from blockscale.planning.presets import PRESETS, Preset, find_preset
 from blockscale.planning.request import Request
@@ -39,8 +40,10 @@ def preset_for(request: Request) -> Preset:
     return preset
 
 
-def nearest_preset(planner: GgufPlanner, size: int | None, bits_per_weight: float | None) -> Preset:
-    """The stock preset whose file, of this model, comes closest to a target."""
+def nearest_preset(
+    planner: GgufPlanner, size: int | None, bits_per_weight: float | None, listed_types: Collection[Format]
+) -> Preset:
+    """The stock preset whose file, of this model, comes closest to a target: one of a listed type, if any."""
 
     def distance(preset: Preset) -> float:
         recipe = replace(planner.recipe, preset=preset, allow_requantize=True)
@@ -49,4 +52,5 @@ def nearest_preset(planner: GgufPlanner, size: int | None, bits_per_weight: floa
             return abs(plan.size - size)
         return abs(sum(8 * t.nbytes - (bits_per_weight or 0) * t.weights for t in plan.tensors))
 
-    return min((PRESETS[name] for name in _SIZE_LABELS), key=distance)
+    of_those_types = [own for own in PRESETS.values() if own.base in listed_types and not own.outside_experts]
+    return min(of_those_types or [PRESETS[name] for name in _SIZE_LABELS], key=distance)

@@ -1,7 +1,6 @@
 """Round a matrix so that its outputs change least, given the second moments of its inputs."""
 
 import itertools
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -88,10 +87,9 @@ class Hessian:
     def factor(self, fmt: BlockFormat) -> Factor:
         return self._factor((fmt.run_size, fmt.group_size, *([fmt.block_size] if fmt.scale_bits else [])))
 
-    def common_factor(self, types: Iterable[BlockFormat]) -> Factor:
-        """One that serves all these types, if not quite as well as their own."""
-        run_size = max(fmt.run_size for fmt in types)
-        return self._factor((run_size, 16, 32, 256) if self.columns % 256 == 0 else (run_size, 16, 32))
+    def common_factor(self) -> Factor:
+        """One that serves every type, if not quite as well as its own."""
+        return self._factor((8, 16, 32, 256) if self.columns % 256 == 0 else (1, 16, 32))
 
     def _factor(self, key: tuple[int, ...]) -> Factor:
         if key not in self._factors:

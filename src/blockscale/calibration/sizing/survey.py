@@ -187,7 +187,7 @@ class Survey:
         rows = [self.device.floats(tensor, row, row + 1) for row in picked]
         sample, algebra = namespace(rows[0]).concat(rows), self.device.algebra.alone()
         types = [fmt for fmt in self.types if tensor.columns % fmt.block_size == 0]
-        factor = problem.hessian.common_factor(types) if problem.hessian else plain_factor(tensor.columns)
+        factor = problem.hessian.common_factor() if problem.hessian else plain_factor(tensor.columns)
         tasks = ((sample, fmt, factor, algebra) for fmt in types)
         with closing(self.device.workers(self.executor).map(_loss, tasks)) as losses:
             return {fmt.name: loss for fmt, loss in zip(types, losses, strict=True)}

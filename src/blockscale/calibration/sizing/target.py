@@ -10,7 +10,7 @@ from blockscale.calibration.options import Options
 from blockscale.calibration.sizing.budget import Choice, Menus, best_mix, smallest_mix, upgrades
 from blockscale.calibration.sizing.survey import PROBE, Costs
 from blockscale.errors import BlockscaleError
-from blockscale.formats import Q2_K, Q4_0_ROCMFP4, Q4_0_ROCMFP4_FAST, FloatFormat, Format
+from blockscale.formats import Q2_K, Q3_0_ROCMFPX, Q4_0_ROCMFP4, Q4_0_ROCMFP4_FAST, FloatFormat, Format
 from blockscale.planning.gguf.planner import GgufPlanner
 from blockscale.planning.job import Job
 from blockscale.planning.plan import Decider, OutputPlan, PlannedTensor
@@ -51,7 +51,8 @@ class Sizing:
             return f"--target-size {size} counts bytes, so add a unit, as in {size}MB or {size}GB"
         if Q2_K not in types:
             return "raise the target, or allow smaller --types"
-        if any(tensor.columns % Q2_K.block_size for tensor in self._free):
+        misfits = sum(tensor.weights for tensor in self._free if tensor.columns % Q2_K.block_size)
+        if self._limit >= Q3_0_ROCMFPX.bits_per_weight * self._weights / 8 and 2 * misfits > self._weights:
             return "raise the target, or use --for fork, whose small types also fit this model's rows"
         return "raise the target"
 

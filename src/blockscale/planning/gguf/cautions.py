@@ -6,7 +6,7 @@ from blockscale.errors import BlockscaleError
 from blockscale.files.gguf.dialects import ROCMFPX111
 from blockscale.files.gguf.tensor_lists import ROTATION_PREFIX, is_rotated
 from blockscale.files.model import Model
-from blockscale.formats import FORK_FORMATS, Q2_0_ROCMFPX, Q6_0_ROCMFPX, Q8_0_ROCMFPX, BlockFormat
+from blockscale.formats import FORK_FORMATS, IQ3_XXS, Q2_0_ROCMFPX, Q6_0_ROCMFPX, Q8_0_ROCMFPX, BlockFormat
 from blockscale.models.blocks import architecture_of, mtp_layers
 from blockscale.planning.plan import Decider, PlannedTensor
 from blockscale.planning.presets import Preset
@@ -94,6 +94,13 @@ def about_lack_of_importance(tensors: Tensors, preset: Preset) -> Iterator[str]:
             f"{preset.name} ruins a model without an importance matrix; "
             "give one with --imatrix, or use `blockscale quantize --calibrate`"
         )
+
+
+def about_unweighted_iq3_xxs(tensors: Tensors) -> Iterator[str]:
+    """That an override asks for. llama-quantize refuses them."""
+    asked = (t for t in tensors if t.decider != Decider.PRESET and role_of(t.name) not in TABLES)
+    if names := [tensor.name for tensor in asked if tensor.format == IQ3_XXS and not tensor.copied]:
+        yield f"{IQ3_XXS.label} loses much when unweighted, in {some_of(names)}; add --imatrix or --calibrate"
 
 
 def about_tables(tensors: Tensors) -> Iterator[str]:

@@ -12,6 +12,7 @@ from blockscale.planning.gguf.cautions import (
     about_plain_rounding,
     about_runtimes,
     about_tables,
+    about_unweighted_iq3_xxs,
 )
 from blockscale.planning.gguf.importance import Importance, Matched, in_names_of, match_importance
 from blockscale.planning.gguf.metadata import for_weight_only_fp4, labels, with_edits
@@ -67,7 +68,9 @@ class GgufPlanner:
         )
         if not self.calibrated:
             warnings += about_plain_rounding(tensors, recipe.preset)
-            for fault in () if has_imatrix else about_lack_of_importance(tensors, recipe.preset):
+        if not (self.calibrated or has_imatrix):
+            warnings += about_unweighted_iq3_xxs(tensors)
+            for fault in about_lack_of_importance(tensors, recipe.preset):
                 if not self.is_dry_run:
                     raise BlockscaleError(fault)
                 warnings.append(fault)

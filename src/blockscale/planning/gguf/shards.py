@@ -42,7 +42,7 @@ def place(tensors: Group, metadata: Metadata, destination: Destination, source_s
         f"one tensor, or the metadata, is alone over --split-max-size ({format_size(limit or 0)}) "
         f"in {some_of(oversized)}"
     )
-    runtimes = runtimes_for(metadata, {tensor.format for tensor in tensors}, ids)
+    runtimes = runtimes_for(metadata, tensors, ids)
     return OutputPlan(
         tuple(placed), tuple(shards), warnings=(warning,) if oversized else (), runtimes=runtimes
     )
