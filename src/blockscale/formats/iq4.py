@@ -43,6 +43,7 @@ class Iq4Format(BlockFormat):
 
     kernels = "iq4"
     level_range, codebook = (LEVELS[0], LEVELS[-1]), LEVELS
+    zero_point = 128  # which one flipped bit takes off again
 
     @property
     def scale_bits(self) -> int:

@@ -13,6 +13,7 @@ from blockscale.simd.vector import (
     F32,
     I32,
     INFINITY,
+    U8,
     U32,
     Ptr,
     Vec,
@@ -21,6 +22,7 @@ from blockscale.simd.vector import (
     convert,
     max_lane,
     minimum,
+    shuffle,
     splat,
     sqrt,
     stack,
@@ -137,21 +139,24 @@ class FamilyCodec(Codec[Iq3Format]):
 
     def quad(self, tile: Tile, quad: int) -> Vec:
         (group, k), number = divmod(quad, 8), tile["codes", quad // 4] >> quad % 4 * 8 & 0xFF
-        if self.fmt.has_parity:
-            seven = tile["signs", group] >> k // 2 * 7 & 127
-            signs = self._four_of(seven, k % 2)
-        else:
+        if not self.fmt.has_parity:
             number |= (tile["high", quad // 32] >> quad % 32 & 1) << 8
-            signs = tile["signs", group] >> 4 * k & 15
-        magnitudes = bitcast(take(self.fmt.entries.view("<i4"), number), U32)
-        negative = signs * 0x00204081 & _ONES
-        return magnitudes + self.fmt.zero_point * _ONES - ((magnitudes & (negative << 8) - negative) << 1)
+        magnitudes, signs = bitcast(take(self.fmt.entries.view("<i4"), number), U8), self._signs(tile, group)
+        own = shuffle(signs, signs, (lane // 4 * 4 + k // 2 for lane in range(signs.lanes)))
+        flips = where(
+            own & bitcast(splat(0x08040201 << k % 2 * 4, U32), U8) == 0, splat(0, U8, own.lanes), 255
+        )
+        return bitcast((magnitudes ^ flips) - flips + self.fmt.zero_point, U32)
 
-    @staticmethod
-    def _four_of(seven: Vec, half: int) -> Vec:
-        if not half:
-            return seven & 15
-        return seven >> 4 | splat(0x6996 << 3, U32) >> ((seven ^ seven >> 4) & 15) & 8  # a table of parities
+    def _signs(self, tile: Tile, group: int) -> Vec:
+        """A byte for each eight values."""
+        word = tile["signs", group]
+        if self.fmt.has_parity:
+            word = parities = union([word << k & 127 << 8 * k for k in range(4)])
+            for shift in (4, 2, 1):
+                parities ^= parities << shift
+            word |= parities & 0x80808080
+        return bitcast(word, U8)
 
     def scale(self, tile: Tile, group: int) -> tuple[Vec, None]:
         c = (

@@ -23,11 +23,13 @@ from blockscale.simd.vector import (
     compiled,
     convert,
     dot_bytes,
+    dot_signed_bytes,
     load,
     minimum,
     multiply_add,
     native_lanes,
     pointer,
+    prefers_signed_bytes,
     prefetch,
     splat,
     stack,
@@ -114,10 +116,13 @@ def _block_multiplier(fmt: BlockFormat, shape: TileShape) -> Callable[..., None]
     band_block_bytes = ROW_TILES * tile_bytes
     group_vectors = ROW_TILES * (quads + 1 + fmt.has_offsets)
 
+    is_signed = fmt.zero_point == 128 and prefers_signed_bytes()
+    flip = 0x80808080 * is_signed
+
     def decode_group(tiles: Ptr, group: int) -> list[Group]:
         band = [Tile(fmt, tiles + i * tile_bytes) for i in range(ROW_TILES)]
         return [
-            ([codec.quad(tile, group * quads + q) for q in range(quads)], *codec.scale(tile, group))
+            ([codec.quad(tile, group * quads + q) ^ flip for q in range(quads)], *codec.scale(tile, group))
             for tile in band
         ]
 
@@ -128,8 +133,11 @@ def _block_multiplier(fmt: BlockFormat, shape: TileShape) -> Callable[..., None]
             inputs = [splat(pointer(record + first, I32)[q], I32) for q in range(quads)]
             correction = splat(0 if fmt.has_offsets else pointer(record + SUMS, I32)[first // 16], I32)
             for i, (levels, scale, offset) in enumerate(weights):
-                whole = dot_bytes(correction, levels[:4], inputs[:4], largest)
-                if quads > 4:  # a chain of eight would wait on itself
+                if is_signed:
+                    whole = dot_signed_bytes(splat(0, I32), levels, inputs)
+                else:
+                    whole = dot_bytes(correction, levels[:4], inputs[:4], largest)
+                if quads > 4 and not is_signed:  # a chain of eight would wait on itself
                     whole += dot_bytes(splat(0, I32), levels[4:], inputs[4:], largest)
                 products = convert(whole, F32)
                 total = multiply_add(

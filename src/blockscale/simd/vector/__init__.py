@@ -37,7 +37,13 @@ from blockscale.simd.vector.memory import (
     take,
     vectors,
 )
-from blockscale.simd.vector.products import dot_bf16_pairs, dot_bytes, narrow_to_bf16_pair
+from blockscale.simd.vector.products import (
+    dot_bf16_pairs,
+    dot_bytes,
+    dot_signed_bytes,
+    narrow_to_bf16_pair,
+    prefers_signed_bytes,
+)
 from blockscale.simd.vector.shuffles import (
     fold,
     lane,

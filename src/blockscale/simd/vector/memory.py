@@ -30,6 +30,8 @@ from blockscale.simd.vector.values import (
 )
 
 _BYTES = ir.IntType(8).as_pointer()
+# By name, since for a generic x86 LLVM would load the lanes one by one.
+_GATHERS = {"avx2": "llvm.x86.avx2.gather.d.d.256", "avx512": "llvm.x86.avx512.mask.gather.dpi.512"}
 
 
 class Ptr(KernelValue):
@@ -135,6 +137,11 @@ def take(table: np.ndarray, index: Vec) -> Vec:
         held.linkage, held.align = "linkonce_odr", 64
     builder, result = building.builder, constant(0, I32, index.lanes).value
     start = builder.bitcast(held, I32.llvm.as_pointer())
+    if instruction := _GATHERS.get(building.isa.name):
+        wanted = (lane_numbers(index.lanes) >= 0) if index.lanes == 16 else constant(-1, I32, index.lanes)
+        size = constant(4, I32 if index.lanes == 16 else U8, 0)
+        operands = result, builder.bitcast(start, _BYTES), index.value, wanted.value, size.value
+        return Vec(I32, index.lanes, call_llvm(instruction, result.type, *operands))
     for lane in (constant(number, I32, 0).value for number in range(index.lanes)):
         place = builder.zext(builder.extract_element(index.value, lane), I64.llvm)
         result = builder.insert_element(result, builder.load(builder.gep(start, [place])), lane)

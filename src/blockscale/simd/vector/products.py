@@ -32,6 +32,19 @@ def dot_bytes(total: Vec, weights: Sequence[Vec], inputs: Sequence[Vec], largest
     return _sum_in_16_bits(total, pairs, largest)
 
 
+def prefers_signed_bytes() -> bool:
+    """For weights that fill their bytes: is `dot_signed_bytes` there, and faster than `dot_bytes`?"""
+    return building.isa.name == "avx2" and not building.isa.has_byte_dot
+
+
+def dot_signed_bytes(total: Vec, weights: Sequence[Vec], inputs: Sequence[Vec]) -> Vec:
+    """As `dot_bytes`, for weights of -128..127. Their signs move to the inputs."""
+    pairs = []
+    for w, x in ((bitcast(w, I8), bitcast(x, I8)) for w, x in zip(weights, inputs, strict=True)):
+        pairs.append((abs(w), x.like(call_llvm("llvm.x86.avx2.psign.b", x.value.type, x.value, w.value))))
+    return _sum_in_16_bits(total, pairs, 128)
+
+
 def _sum_in_16_bits(total: Vec, pairs: Sequence[tuple[Vec, Vec]], largest: int) -> Vec:
     """The products are summed there for as long as they cannot overflow."""
     if instruction := _MULTIPLY_BYTES.get(building.isa.name):
