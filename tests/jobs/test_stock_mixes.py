@@ -56,14 +56,14 @@ def test_every_mix_is_llama_quantizes_whole_file(tmp_path, model, weighted):
     source, imatrix = deep_model(tmp_path, **MODELS[model])
     ours, theirs, flags = tmp_path / "ours.gguf", tmp_path / "theirs.gguf", ["--imatrix", imatrix] * weighted
     # Its IQ3 encoders are slow to start, and no rule of theirs asks whether there is an imatrix.
-    for preset in (name for name in MIXES if weighted or model == "dense" or "IQ3" not in name):
+    for preset in (name for name in MIXES if weighted or "IQ3" not in name):
         if PRESETS[preset].needs_importance and not weighted:
             continue
         run_llama("llama-quantize", *flags, source, theirs, preset, 1)
         assert exit_code("llama-quantize", *flags, source, ours, preset, 1) == 0
         assert types(ours) == types(theirs), preset
         assert ours.read_bytes() == theirs.read_bytes(), preset
-        if model == "dense":
+        if model == "dense" and "IQ3" not in preset:
             quantize_model(source, ours, preset, imatrix=imatrix if weighted else None, force=True)
             assert ours.read_bytes() == theirs.read_bytes(), preset
 

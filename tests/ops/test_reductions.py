@@ -116,6 +116,7 @@ def test_any_strides_and_dims_against_float64():
     rng = np.random.default_rng(3)
     for _ in range(30):
         shape = rng.choice([1, 2, 3, 17, 40], rng.integers(1, 5))
+        shape[np.cumprod(shape) > 30_000] = 3  # the reference is slow
         x = rng.standard_normal(2 * shape).astype(np.float32)
         x = x[tuple(slice(None, None, rng.choice([1, 1, 2, -1])) for _ in shape)].transpose(
             rng.permutation(len(shape))

@@ -10,6 +10,7 @@ import transformers
 from calibrating import Warnings
 from llama_logits import llama_logits
 from peers import hub_model, run_llama
+from quantizing import runnable_model
 from tiny_models import MODELS, TOKENS, MtpHead, edit_json, edit_weights, reference_logits, save_tiny_model
 
 import blockscale
@@ -134,18 +135,14 @@ def test_real_models(name):
 
 @pytest.mark.parametrize(
     ("name", "preset"),
-    [("qwen35moe", "Q8_0_ROCMFPX"), ("llama", "NVFP4"), ("mixtral", "IQ4_NL"), ("llama", "Q1_0")],
+    [("qwen35moe", "Q8_0_ROCMFPX"), ("llama", "NVFP4"), ("mixtral", "IQ4_NL")],
 )
 def test_a_quantized_file_runs_as_its_decoded_weights_do(name, preset, tmp_path):
     save_tiny_model(name, tmp_path)
     if name != "llama":  # all five experts, or rounding would change which are chosen
         edit_json(tmp_path / "config.json", num_experts_per_tok=5)
     quantized, decoded = tmp_path / "quantized.gguf", tmp_path / "decoded.gguf"
-    if preset == "Q1_0":  # we have no kernel for it
-        blockscale.quantize_model(tmp_path, decoded, "F32")
-        run_llama("llama-quantize", "--pure", decoded, quantized, preset)
-    else:
-        blockscale.quantize_model(tmp_path, quantized, preset)
+    blockscale.quantize_model(tmp_path, quantized, preset)
     blockscale.quantize_model(quantized, decoded, "F32", allow_requantize=True, force=True)
     # From 32 tokens on, llama.cpp with BLAS would multiply in float32.
     texts = np.reshape(LONG[:120], (5, 24)).tolist()
@@ -158,6 +155,16 @@ def test_a_quantized_file_runs_as_its_decoded_weights_do(name, preset, tmp_path)
     ours, theirs = (np.sqrt(np.square(own).mean(axis=2)) for own in (logits - expected, noise))  # by position
     # Both round the same values to 8 bits, but other ways. The worst position varies more than the mean.
     assert ours.mean() < 1.5 * theirs.mean() and ours.max() < 2 * theirs.max()
+
+
+def test_a_type_that_has_no_kernel_runs_as_its_decoded_weights_do(tmp_path):
+    source, quantized = runnable_model(tmp_path / "source.gguf"), tmp_path / "quantized.gguf"
+    run_llama("llama-quantize", "--pure", source, quantized, "TQ2_0")
+    [decoded] = blockscale.quantize_model(
+        quantized, tmp_path / "f32.gguf", "F32", allow_requantize=True
+    ).files
+    found, expected = (logits_of(load_engine(file), [1, 40, 200]) for file in (quantized, decoded))
+    np.testing.assert_allclose(found, expected, atol=1e-4)  # F16 holds its values exactly
 
 
 def with_mtp_head(name, folder):

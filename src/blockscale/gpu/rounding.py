@@ -60,10 +60,10 @@ def _storable(
 
 @triton.jit
 def _by_candidate(entries: tl.constexpr) -> tl.tensor:
-    """[row, candidate], with 0 past the last entry."""
+    """[row, candidate], with the first entry again past the last; or 0 if there is none."""
     number, values = tl.arange(0, _CANDIDATES)[None, :], tl.zeros((_ROWS, _CANDIDATES), tl.float32)
     for n in tl.static_range(len(entries)):
-        values = tl.where(number == n, entries[n], values)
+        values = tl.where((number == n) | (n == 0), entries[n], values)
     return values
 
 
@@ -150,7 +150,6 @@ def round_panel(
     at = column * rows + row[None, :]
     aims = tl.load(weights + at, column < width, other=0.0) + tl.load(carried + at, column < width, other=0.0)
     total = tl.load(losses + row)
-    unit, offset_unit = tl.load(units + row)[:, None], tl.load(units + rows + row)[:, None]
     table = (
         _by_candidate(places),
         _by_candidate(shifts),
@@ -162,6 +161,10 @@ def round_panel(
         is_own = tl.arange(0, panel // size)[:, None, None] == first // size
         own = tl.sum(tl.where(is_own, tl.reshape(aims, (panel // size, size, _ROWS)), 0.0), 0)
         low, high = tl.min(own, 0)[:, None], tl.max(own, 0)[:, None]
+        unit, offset_unit = (
+            tl.load(units + row)[:, None],
+            tl.load(units + rows + row)[:, None],
+        )  # each time, to spare registers
         scales, offsets = _candidates(low, high, unit, offset_unit, table, kind, below, top, most)
         inverse, loss = tl.where(scales == 0, 0.0, tl.div_rn(1.0, scales)), tl.zeros_like(scales)
         x = tl.broadcast_to(own[:, :, None], (size, _ROWS, _CANDIDATES))  # aims, which become levels in turn
