@@ -20,11 +20,6 @@ def grid_of(ggml_id: int) -> np.ndarray:
     return np.searchsorted(kind.grid_map, kind.grid.reshape(-1, 4)).astype(np.uint8)
 
 
-def _cells(mesh: int) -> np.ndarray:
-    """[cells, 4], with the first coordinate changing fastest."""
-    return np.indices((mesh,) * 4, np.int32).reshape(4, -1)[::-1].T
-
-
 @functools.cache
 def entry_numbers(ggml_id: int) -> np.ndarray:
     """For the cell of each entry, on a mesh of 8."""
@@ -40,7 +35,7 @@ def neighbours(ggml_id: int, shells: int) -> tuple[np.ndarray, np.ndarray]:
     That is the cell's own entry, or else those at the first few distances, less any that cannot win.
     """
     grid, lists = grid_of(ggml_id).astype(np.int32), []
-    for cell in _cells(8):
+    for cell in np.indices((8,) * 4, np.int32).reshape(4, -1)[::-1].T:  # the first coordinate changes fastest
         distances = ((grid - cell) ** 2).sum(axis=1)
         order = np.argsort(distances, kind="stable")
         order = order[distances[order] <= (distances.min() and np.unique(distances)[shells - 1])]

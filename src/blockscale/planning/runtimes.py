@@ -12,7 +12,7 @@ from blockscale.models.gguf.other_writers import TOWER_PREFIXES
 THE_FORK = "charlie12345/ROCmFPX"
 # Of those that blockscale converts. llama.cpp has them all.
 UNKNOWN_TO_THE_FORK = ("bailingmoe3", "laguna", "muse-glimmer", "qwen4exp")
-WITHOUT_MTP_IN_THE_FORK = ("deepseek2",)
+_WITHOUT_MTP_IN_THE_FORK = ("deepseek2",)
 APPLIED_TWICE_BY_THE_FORK = ".ffn_down_exps.scale"
 
 
@@ -22,7 +22,11 @@ def runtimes_for(metadata: Metadata, tensors: Collection[TensorEntry], ids: str)
     is_stock = types.isdisjoint(FORK_FORMATS)
     if "token_embd.weight" in names and any(name.startswith(TOWER_PREFIXES) for name in names):
         return ("Ollama",) if is_stock else ()
-    forks = ("the ROCmFPX forks of llama.cpp",) if _suits_the_fork(metadata) else ()
+    forks = (
+        ("the ROCmFPX forks of llama.cpp",)
+        if not (refusal_by_the_fork(metadata) or is_rotated(metadata))
+        else ()
+    )
     if is_stock:
         return "llama.cpp", "Ollama", "LM Studio", *forks
     if ids == TURBOQUANT.name:
@@ -32,8 +36,18 @@ def runtimes_for(metadata: Metadata, tensors: Collection[TensorEntry], ids: str)
     return forks
 
 
-def _suits_the_fork(metadata: Metadata) -> bool:
+def refusal_by_the_fork(metadata: Metadata) -> str | None:
+    """Why it would not load this model in ROCm types."""
     architecture = str(entry.value) if (entry := metadata.get("general.architecture")) else ""
     mtp = metadata.get(f"{architecture}.nextn_predict_layers")
-    lacks_its_mtp = architecture in WITHOUT_MTP_IN_THE_FORK and mtp and str(mtp.value) != "0"
-    return not (architecture in UNKNOWN_TO_THE_FORK or lacks_its_mtp or is_rotated(metadata))
+    if architecture in UNKNOWN_TO_THE_FORK:
+        return (
+            f"{THE_FORK} does not know the architecture {architecture}, and stock llama.cpp does not know "
+            "the ROCm types, so neither loads this file; unless your fork has both, choose a stock preset, "
+            "as --for stock does"
+        )
+    if architecture in _WITHOUT_MTP_IN_THE_FORK and mtp and str(mtp.value) != "0":
+        return (
+            f"{THE_FORK} does not load a {architecture} that has an MTP head; for that fork, add --mtp drop"
+        )
+    return None

@@ -112,7 +112,7 @@ def fit_symmetric(x: Ptr, w: Ptr, size: int, half: int, codes: Ptr) -> Vec:
         so_far = _judge_trials(first, gains, p, q, so_far)
     (scale, _, gain), empty = so_far, abs(extreme) < NEGLIGIBLE
     for i in range(size):
-        codes[i] = where(empty, 0.0, clamp(round_even(gain * x[i]), -half, half - 1) + half)
+        codes[i] = where(empty, 0.0, whole_in(gain * x[i], -half, half - 1) + half)
     return where(empty, 0.0, scale)
 
 

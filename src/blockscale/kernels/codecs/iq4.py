@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from blockscale.formats.iq4 import LEVELS, TRIED_EXTREMES, Iq4Format
 from blockscale.kernels.codecs.family import Codec, weigh
-from blockscale.kernels.codecs.fitting import NEGLIGIBLE, peak, round_even, sum_of_squares
+from blockscale.kernels.codecs.fitting import NEGLIGIBLE, peak, sum_of_squares, whole_in
 from blockscale.kernels.codecs.nearest import Brackets
 from blockscale.kernels.codecs.tile import Tile, quad_of, union
 from blockscale.simd.vector import (
@@ -19,10 +19,10 @@ from blockscale.simd.vector import (
     Ptr,
     Vec,
     bitcast,
-    clamp,
     compiled,
     convert,
     lookup,
+    reciprocal,
     splat,
     stack,
     traced,
@@ -97,11 +97,6 @@ def _fit(x: Ptr, w: Ptr) -> Vec:
     return where(abs(extreme) < NEGLIGIBLE, 0.0, scale)
 
 
-@traced
-def _reciprocal(v: Vec) -> Vec:
-    return where(v == 0, 0.0, 1.0 / v)
-
-
 class FamilyCodec(Codec[Iq4Format]):
     needs_row_variance = False
 
@@ -149,10 +144,8 @@ class FamilyCodec(Codec[Iq4Format]):
                 scales[j] = _fit(group, w)
             d = -peak(scales, groups) / 32 if groups > 1 else scales[0]
             for j in range(groups):
-                multiple = (
-                    clamp(round_even(_reciprocal(d) * scales[j]), -32, 31) if groups > 1 else splat(1.0)
-                )
-                c[j], gain = multiple, _reciprocal(d * multiple)
+                multiple = whole_in(reciprocal(d) * scales[j], -32, 31) if groups > 1 else splat(1.0)
+                c[j], gain = multiple, reciprocal(d * multiple)
                 for i in range(32):
                     codes[i] = _code(gain * x[32 * j + i])
                 for i in range(8):

@@ -14,6 +14,7 @@ from blockscale.simd.vector import (
     compiled,
     convert,
     minimum,
+    reciprocal,
     round_away,
     splat,
     stack,
@@ -70,7 +71,7 @@ class FamilyCodec(Codec[UniformFormat]):
                 d = (high - m) / top
             else:
                 m, d = splat(0.0), abs(peak(x, 32)) / 127 if is_byte else peak(x, 32) / -half
-            inverse = where(d == 0, 0.0, 1.0 / d)
+            inverse = reciprocal(d)
             for i in range(32):
                 if is_byte:
                     codes[i] = _truncate(round_away(x[i] * inverse)) & 0xFF

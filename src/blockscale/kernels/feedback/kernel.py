@@ -19,6 +19,7 @@ from blockscale.simd.vector import (
     multiply_add,
     native_lanes,
     pointer,
+    reciprocal,
     splat,
     stack,
     store,
@@ -43,7 +44,7 @@ def panel_rounder(fmt: BlockFormat) -> Callable[..., None]:
     ) -> Vec:
         """The group's loss under one scale and offset."""
         scale, offset = choice
-        inverse, loss = where(scale == 0, 0.0, 1.0 / scale), splat(0.0)
+        inverse, loss = reciprocal(scale), splat(0.0)
         x = stack(size)
         for i in range(size):
             x[i] = aims[i]

@@ -6,18 +6,20 @@ from blockscale.errors import BlockscaleError
 from blockscale.files.gguf.dialects import ROCMFPX111
 from blockscale.files.gguf.tensor_lists import ROTATION_PREFIX, is_rotated
 from blockscale.files.model import Model
-from blockscale.formats import FORK_FORMATS, IQ3_XXS, Q2_0_ROCMFPX, Q6_0_ROCMFPX, Q8_0_ROCMFPX, BlockFormat
-from blockscale.models.blocks import architecture_of, mtp_layers
+from blockscale.formats import (
+    FORK_FORMATS,
+    IQ3_XXS,
+    Q2_0_ROCMFPX,
+    Q6_0_ROCMFPX,
+    Q8_0_ROCMFPX,
+    BlockFormat,
+    Format,
+)
 from blockscale.planning.plan import Decider, PlannedTensor
 from blockscale.planning.presets import Preset
 from blockscale.planning.recipe import Recipe
 from blockscale.planning.roles import TABLES, role_of
-from blockscale.planning.runtimes import (
-    APPLIED_TWICE_BY_THE_FORK,
-    THE_FORK,
-    UNKNOWN_TO_THE_FORK,
-    WITHOUT_MTP_IN_THE_FORK,
-)
+from blockscale.planning.runtimes import APPLIED_TWICE_BY_THE_FORK, THE_FORK, refusal_by_the_fork
 from blockscale.words import some_of
 
 Tensors = Sequence[PlannedTensor]
@@ -58,14 +60,8 @@ def about_runtimes(model: Model, tensors: Tensors, recipe: Recipe, ids: str) -> 
 
 def about_the_fork(model: Model) -> Iterator[str]:
     """For a file with ROCm types."""
-    if (architecture := architecture_of(model)) in UNKNOWN_TO_THE_FORK:
-        yield (
-            f"{THE_FORK} does not know the architecture {architecture}, and stock llama.cpp does not know "
-            "the ROCm types, so neither loads this file; unless your fork has both, choose a stock preset, "
-            "as --for stock does"
-        )
-    elif architecture in WITHOUT_MTP_IN_THE_FORK and mtp_layers(model):
-        yield f"{THE_FORK} does not load a {architecture} that has an MTP head; for that fork, add --mtp drop"
+    if refusal := refusal_by_the_fork(model.metadata):
+        yield refusal
 
 
 def about_plain_rounding(tensors: Tensors, preset: Preset) -> Iterator[str]:
@@ -85,11 +81,12 @@ def about_plain_rounding(tensors: Tensors, preset: Preset) -> Iterator[str]:
         )
 
 
+def _encoded_matrices(tensors: Tensors, fmt: Format | None) -> Tensors:
+    return [t for t in tensors if t.format == fmt and not t.copied and role_of(t.name) not in TABLES]
+
+
 def about_lack_of_importance(tensors: Tensors, preset: Preset) -> Iterator[str]:
-    if any(
-        t.format == preset.needs_importance and not t.copied and role_of(t.name) not in TABLES
-        for t in tensors
-    ):
+    if _encoded_matrices(tensors, preset.needs_importance):
         yield (
             f"{preset.name} ruins a model without an importance matrix; "
             "give one with --imatrix, or use `blockscale quantize --calibrate`"
@@ -98,8 +95,7 @@ def about_lack_of_importance(tensors: Tensors, preset: Preset) -> Iterator[str]:
 
 def about_unweighted_iq3_xxs(tensors: Tensors) -> Iterator[str]:
     """That an override asks for. llama-quantize refuses them."""
-    asked = (t for t in tensors if t.decider != Decider.PRESET and role_of(t.name) not in TABLES)
-    if names := [tensor.name for tensor in asked if tensor.format == IQ3_XXS and not tensor.copied]:
+    if names := [t.name for t in _encoded_matrices(tensors, IQ3_XXS) if t.decider != Decider.PRESET]:
         yield f"{IQ3_XXS.label} loses much when unweighted, in {some_of(names)}; add --imatrix or --calibrate"
 
 

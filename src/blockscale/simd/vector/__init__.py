@@ -12,6 +12,7 @@ from blockscale.simd.vector.arithmetic import (
     minimum,
     multiply_add,
     native_lanes,
+    reciprocal,
     round_away,
     splat,
     sqrt,

@@ -91,6 +91,12 @@ def multiply_add(a: VecLike, b: VecLike, c: VecLike) -> Vec:
 
 
 @traced
+def reciprocal(v: Vec) -> Vec:
+    """0 for 0."""
+    return where(v == 0, 0.0, 1.0 / v)
+
+
+@traced
 def is_finite(v: Vec) -> Vec:
     return abs(v) < INFINITY
 
