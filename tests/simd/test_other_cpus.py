@@ -11,7 +11,6 @@ from blockscale.kernels.codecs.encode import encoder
 from blockscale.kernels.layers import convolution, elementwise, placement, routing, scans, selection
 from blockscale.kernels.layers.attention import attention
 from blockscale.kernels.linear import activations, packing
-from blockscale.kernels.linear.layout import TileShape, tile_shape
 from blockscale.kernels.linear.product import product
 from blockscale.kernels.matmul.kernel import multiplication
 from blockscale.kernels.matmul.problem import Operand, Types
@@ -26,7 +25,7 @@ SKYLAKE, ZEN4 = (
     for extras in ((), ("avx512vnni", "avx512bf16", "avx512vbmi"))
 )
 HALVES = Types(Operand("bfloat16", False), Operand("float16", True), "float16")
-MATVEC = partial(product, formats.Q4_0_ROCMFP4, TileShape(1, False), "float32", False)
+MATVEC = partial(product, formats.Q4_0_ROCMFP4, 1, "float32", False)
 
 
 def assembly(build, isa):
@@ -63,8 +62,8 @@ def test_neon_uses_its_table_lookup_and_dot_product():
 @pytest.mark.parametrize(
     "build",
     [
-        partial(product, formats.Q4_0_ROCMFP4, tile_shape(64, ZEN4), "float32", True),
-        partial(product, formats.BF16, tile_shape(1, ZEN4), "float32", False),
+        partial(product, formats.Q4_0_ROCMFP4, 2, "float32", True),
+        partial(product, formats.BF16, 1, "float32", False),
         partial(encoder, formats.Q2_K, True, False),
         partial(encoder, formats.IQ4_NL, True, False),
         partial(packing.block_packer, formats.Q4_0_ROCMFP4),

@@ -1,8 +1,9 @@
 """The compiled half of the thread pool: posting a job, and claiming its chunks.
 
 A job is a kernel's range entry, its packed arguments and a number of items. The board holds one job at
-a time. A thread claims a chunk by lowering UNCLAIMED, and only then reads the job, which cannot be
-replaced until that chunk is finished.
+a time. A thread claims a chunk by lowering UNCLAIMED from above 0, and only then reads the job, which
+cannot be replaced until that chunk is finished. Chunks shrink by halves to one grain, so the threads end
+together although there are few chunks.
 """
 
 from collections.abc import Callable
@@ -10,13 +11,14 @@ from collections.abc import Callable
 from llvmlite import ir
 
 from blockscale.simd.vector import I64, Ptr, Vec, building, compiled, minimum, pointer, traced
-from blockscale.simd.vector.values import BOOL, VecLike, call_llvm, coerce
+from blockscale.simd.vector.values import VecLike, call_llvm, coerce
 
 # Words of the board. The two counters have cache lines of their own.
-FUNCTION, ARGUMENTS, ITEMS, CHUNK, HELPERS = range(5)
+FUNCTION, ARGUMENTS, ITEMS, GRAIN, HELPERS = range(5)
 UNCLAIMED, UNFINISHED = 16, 32
 ACTIVE = UNCLAIMED + 1  # more jobs are about to come
 
+_CHUNKS_OF_A_SIZE = 2  # for each thread: enough to even out one that is late or slow
 _SPINS = 10_000  # a few tenths of a millisecond, which spans the Python between two calls
 _SPINS_PER_YIELD = 500
 
@@ -31,14 +33,14 @@ def _acquire(p: Ptr) -> Vec:
 
 
 @traced
-def _add(p: Ptr, amount: VecLike) -> None:
-    building.builder.atomic_rmw("add", _word(p), coerce(amount, I64, 0).value, "acq_rel")
+def _add(p: Ptr, amount: VecLike) -> Vec:
+    """Gives the old value."""
+    return Vec(I64, 0, building.builder.atomic_rmw("add", _word(p), coerce(amount, I64, 0).value, "acq_rel"))
 
 
 @traced
-def _try_lowering(p: Ptr, seen: Vec) -> Vec:
-    result = building.builder.cmpxchg(_word(p), seen.value, (seen - 1).value, "acq_rel", "acquire")
-    return Vec(BOOL, 0, building.builder.extract_value(result, 1))
+def _release(p: Ptr, value: VecLike) -> None:
+    building.builder.store_atomic(coerce(value, I64, 0).value, _word(p), "release", 8)
 
 
 @traced
@@ -71,27 +73,35 @@ def _wait(spins: int) -> int:
 
 
 @compiled
-def _run_a_chunk(board: Ptr) -> bool:
-    """False if none was left."""
-    unclaimed = _acquire(board + UNCLAIMED)
-    if unclaimed == 0:
-        return False
-    if _try_lowering(board + UNCLAIMED, unclaimed):
-        items, chunk = board[ITEMS], board[CHUNK]
-        start = ((items + chunk - 1) // chunk - unclaimed) * chunk
-        _call_range_entry(board[FUNCTION], start, minimum(start + chunk, items), board[ARGUMENTS])
-        _add(board + UNFINISHED, -1)
-    return True
+def _start_of_last(chunks: int, board: Ptr) -> int:
+    """The first item of the job's last so many chunks."""
+    of_a_size, grain = _CHUNKS_OF_A_SIZE * (board[HELPERS] + 1), board[GRAIN]
+    doublings, more = divmod(chunks, of_a_size)
+    covered = ((of_a_size + more) << doublings) - of_a_size
+    return max((board[ITEMS] + grain - 1) // grain - covered, 0) * grain
 
 
 @compiled
-def _run_job(board: Ptr, function: int, arguments: int, items: int, chunk: int) -> None:
-    chunks = (items + chunk - 1) // chunk
-    board[FUNCTION], board[ARGUMENTS], board[ITEMS], board[CHUNK] = function, arguments, items, chunk
-    _add(board + UNFINISHED, chunks)
-    _add(board + UNCLAIMED, chunks)
-    while _run_a_chunk(board):
-        pass
+def _run_chunks(board: Ptr) -> None:
+    """Until none is left. A claim never has to be tried again, however many threads contend."""
+    finished, left = 0, _add(board + UNCLAIMED, -1)
+    while left > 0:
+        start, stop = _start_of_last(left, board), minimum(_start_of_last(left - 1, board), board[ITEMS])
+        _call_range_entry(board[FUNCTION], start, stop, board[ARGUMENTS])
+        finished, left = finished + 1, _add(board + UNCLAIMED, -1)
+    if finished:
+        _add(board + UNFINISHED, -finished)
+
+
+@compiled
+def _run_job(board: Ptr, function: int, arguments: int, items: int, grain: int) -> None:
+    board[FUNCTION], board[ARGUMENTS], board[ITEMS], board[GRAIN] = function, arguments, items, grain
+    chunks = 1
+    while _start_of_last(chunks, board) > 0:
+        chunks += 1
+    _release(board + UNFINISHED, chunks)
+    _release(board + UNCLAIMED, chunks)
+    _run_chunks(board)
     spins = 0
     while _acquire(board + UNFINISHED) != 0:
         spins = _wait(spins)
@@ -99,7 +109,7 @@ def _run_job(board: Ptr, function: int, arguments: int, items: int, chunk: int) 
 
 def poster() -> Callable[..., None]:
     def post(memory: Ptr, helpers: int, jobs: Ptr, count: int) -> None:
-        """Run jobs one after another. Each is four words: function, arguments, items and chunk."""
+        """Run jobs one after another. Each is four words: function, arguments, items and grain."""
         board = pointer(memory, I64)
         if helpers:
             board[HELPERS] = helpers
@@ -121,7 +131,8 @@ def helper() -> Callable[..., None]:
         board = pointer(memory, I64)
         spins = 0
         while spins < _SPINS or (_acquire(board + ACTIVE) != 0 and number < board[HELPERS]):
-            if _acquire(board + UNCLAIMED) != 0 and number < board[HELPERS] and _run_a_chunk(board):
+            if _acquire(board + UNCLAIMED) > 0 and number < board[HELPERS]:
+                _run_chunks(board)
                 spins = 0
             else:
                 spins = _wait(spins)

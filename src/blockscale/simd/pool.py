@@ -18,7 +18,6 @@ from blockscale.simd.isa import host_isas
 from blockscale.simd.loader import Kernel
 from blockscale.simd.threads import default_threads
 
-_CHUNKS_PER_THREAD = 8  # enough to even out a thread that starts late
 _JOB = struct.Struct("4q")
 
 
@@ -46,7 +45,7 @@ def parallel(
         kernel.function(0, items, *arguments)
     else:
         packed = kernel.range_arguments.pack(*arguments)
-        _pool.run(_job(kernel, items, packed, grain, threads), threads - 1)
+        _pool.run(_job(kernel, items, packed, grain), threads - 1)
 
 
 class Program:
@@ -58,17 +57,16 @@ class Program:
             for kernel, items, arguments, grain in launches
         ]
         self._helpers = threads - 1
-        self._jobs = b"".join(_job(*launch, threads) for launch in self._kept)
+        self._jobs = b"".join(_job(*launch) for launch in self._kept)
 
     def __call__(self) -> None:
         _pool.run(self._jobs, self._helpers)
 
 
-def _job(kernel: Kernel, items: int, packed: bytes, grain: int, threads: int) -> bytes:
+def _job(kernel: Kernel, items: int, packed: bytes, grain: int) -> bytes:
     """It holds addresses, so the kernel and its packed arguments must outlive it."""
-    chunk = max(1, items // (grain * threads * _CHUNKS_PER_THREAD)) * grain
     address = ctypes.c_void_p.from_buffer(ctypes.c_char_p(packed)).value or 0
-    return _JOB.pack(kernel.range_address, address, items, chunk)
+    return _JOB.pack(kernel.range_address, address, items, grain)
 
 
 @functools.cache

@@ -25,9 +25,17 @@ class Codec(ABC, Generic[Family]):
     def quad(self, tile: Tile, quad: int) -> Vec:
         """Levels 4 * quad and the next three of each row, plus the zero point, in the bytes of a word."""
 
+    def signed_quad(self, tile: Tile, quad: int) -> Vec:
+        """The same without the zero point, where that is 128."""
+        return self.quad(tile, quad) ^ 0x80808080
+
     @abstractmethod
     def scale(self, tile: Tile, group: int) -> tuple[Vec, Vec | None]:
         """A group's scale, and its offset if the format has one."""
+
+    def valid_scale(self, tile: Tile, group: int) -> tuple[Vec, Vec | None]:
+        """The same, in a tile that is known not to be `invalid`."""
+        return self.scale(tile, group)
 
     def invalid(self, tile: Tile) -> Vec:
         """Format.invalid_blocks, traced."""

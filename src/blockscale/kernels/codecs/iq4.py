@@ -97,12 +97,19 @@ def _fit(x: Ptr, w: Ptr) -> Vec:
     return where(abs(extreme) < NEGLIGIBLE, 0.0, scale)
 
 
+def _looked_up(tile: Tile, quad: int, zero_point: int) -> Vec:
+    codes = bitcast(tile.plane("codes", 4, 16, quad), U8)
+    return bitcast(lookup([level + zero_point for level in LEVELS], codes), U32)
+
+
 class FamilyCodec(Codec[Iq4Format]):
     needs_row_variance = False
 
     def quad(self, tile: Tile, quad: int) -> Vec:
-        codes = bitcast(tile.plane("codes", 4, 16, quad), U8)
-        return bitcast(lookup([level + self.fmt.zero_point for level in LEVELS], codes), U32)
+        return _looked_up(tile, quad, self.fmt.zero_point)
+
+    def signed_quad(self, tile: Tile, quad: int) -> Vec:
+        return _looked_up(tile, quad, 0)
 
     def scale(self, tile: Tile, group: int) -> tuple[Vec, None]:
         if not self.fmt.scale_bits:

@@ -17,7 +17,6 @@ from blockscale.simd.vector import (
     Ptr,
     Vec,
     bitcast,
-    building,
     compiled,
     convert,
     is_finite,
@@ -51,10 +50,10 @@ class FamilyCodec(Codec[RocmFormat]):
         return bitcast(lookup([level + self.fmt.zero_point for level in self.fmt.levels], codes), U32)
 
     def scale(self, tile: Tile, group: int) -> tuple[Vec, None]:
-        e = tile["scales", group]
-        if building.isa.name == "avx2":  # with no mask registers, fp16's converter takes fewer steps
-            return widen(convert(where(e > LAST_SCALE, 0, e), U16) << 7, F16) * 2.0**7, None
-        return where(e > LAST_SCALE, 0.0, halved_e4m3(e)), None
+        return where(tile["scales", group] > LAST_SCALE, 0.0, self.valid_scale(tile, group)[0]), None
+
+    def valid_scale(self, tile: Tile, group: int) -> tuple[Vec, None]:
+        return widen(convert(tile["scales", group], U16) << 7, F16) * 2.0**7, None  # E4M3 is a short fp16
 
     def invalid(self, tile: Tile) -> Vec:
         return maximum(tile["scales", 0], tile["scales", self.fmt.groups - 1]) > LAST_SCALE

@@ -42,8 +42,7 @@ def _quantize_block(x: Ptr, record: Ptr, zero_point: Vec, group_size: Vec) -> No
     store(pointer(record, I8), codes)
     pointer(record + SCALE, F32)[0] = scale
     for i, whole in enumerate((where(group_size == 16, first, first + second), second)):
-        correction = convert(whole * -zero_point, I32)
-        pointer(record + SUMS, I32)[i] = where(zero_point == 0, bitcast(scale * whole, I32), correction)
+        pointer(record + SUMS, F32)[i] = scale * (whole * where(zero_point == 0, 1, -zero_point))
 
 
 def activation_packer(dtype: str, quantizes: bool) -> Callable[..., None]:
@@ -56,7 +55,7 @@ def activation_packer(dtype: str, quantizes: bool) -> Callable[..., None]:
         rows: int,
         columns: int,
         order: Ptr,
-        tile: int,
+        height: int,
         zero_point: int,
         group_size: int,
         out: Ptr,
@@ -66,9 +65,9 @@ def activation_packer(dtype: str, quantizes: bool) -> Callable[..., None]:
         for token in range(start, stop):
             row = pointer(order, I64)[token] if address(order) else minimum(token, rows - 1)
             values = pointer(x, element) + row * columns
-            first = out + (token // tile * blocks * tile + token % tile) * size
+            first = out + (token // height * blocks * height + token % height) * size
             for block in range(blocks):
-                record = first + block * tile * size
+                record = first + block * height * size
                 if quantizes:
                     _quantize_block(values + 32 * block, record, zero_point, group_size)
                 else:

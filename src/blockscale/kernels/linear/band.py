@@ -1,17 +1,18 @@
-"""One band of weights times tiles of tokens."""
+"""One band of weights times tokens.
 
+One token keeps its sums in registers, and so does a tile of tokens against floats. Against a block format,
+many tokens go past a group of weights that is decoded once. Their float sums wait in the L1 cache, which
+leaves the registers to the integer sums. Every way adds the same terms in the same order.
+"""
+
+import itertools
 from collections.abc import Callable
+from functools import partial
 
 from blockscale.formats import BlockFormat, FloatFormat, Format
 from blockscale.kernels.codecs.family import codec_for
 from blockscale.kernels.codecs.tile import Tile
-from blockscale.kernels.linear.layout import (
-    ROW_TILES,
-    SCALE,
-    SUMS,
-    TileShape,
-    record_bytes,
-)
+from blockscale.kernels.linear.layout import ROW_TILES, SCALE, SUMS, record_bytes
 from blockscale.simd.vector import (
     ELEMENTS,
     F32,
@@ -22,36 +23,33 @@ from blockscale.simd.vector import (
     building,
     compiled,
     convert,
-    dot_bytes,
-    dot_signed_bytes,
+    ByteDot,
+    VecLike,
+    bitcast,
     load,
-    minimum,
     multiply_add,
     native_lanes,
+    pinned,
     pointer,
     prefers_signed_bytes,
     prefetch,
     splat,
     stack,
     traced,
-    vectors,
 )
 
 _PREFETCH_BYTES = 4096
-_CHUNK = 1024  # columns unpacked at a time, so that they stay in the L1 cache
-
-Group = tuple[list[Vec], Vec, Vec | None]  # quads of levels, scale, offset
 
 
-def band_multiplier(fmt: Format, shape: TileShape) -> Callable[..., None]:
-    """Compiled `multiply(band, blocks, activations, token_tiles, sums)`.
+def band_multiplier(fmt: Format, tile: int) -> Callable[..., None]:
+    """Compiled `multiply(band, blocks, records, height, tokens, sums)`. `sums` gets [token][row tile].
 
-    `sums` gets [token][row tile] vectors. Every tile shape adds the same terms in the same order.
+    `records` starts at the first token's, in a tile of `height`.
     """
     if isinstance(fmt, BlockFormat):
-        return _block_multiplier(fmt, shape)
+        return _Groups(fmt).for_one_token() if tile == 1 else _Groups(fmt).for_many_tokens()
     assert isinstance(fmt, FloatFormat)
-    return _float_multiplier(fmt, shape.tokens)
+    return _float_multiplier(fmt, tile)
 
 
 @traced
@@ -61,142 +59,138 @@ def _copy(source: Ptr | None, target: Ptr, count: int) -> None:
 
 
 @traced
-def _look_ahead(tiles: Ptr, size: int) -> None:
+def _fetch(start: Ptr, size: int) -> None:
     for line in range(0, size, 64):
-        prefetch(tiles + (_PREFETCH_BYTES + line))
+        prefetch(start + line)
 
 
-def _direct_multiplier(
-    add_block: Callable[..., None], count: int, block_bytes: int, block_records: int
-) -> Callable[..., None]:
+@traced
+def _look_ahead(tiles: Ptr, size: int) -> None:
+    _fetch(tiles + _PREFETCH_BYTES, size)
+
+
+def _float_multiplier(fmt: FloatFormat, tile: int) -> Callable[..., None]:
+    lanes, element, count = native_lanes(), ELEMENTS[fmt.dtype.name], tile * ROW_TILES
+    block_bytes, block_records = 32 * ROW_TILES * lanes * fmt.block_bytes, tile * record_bytes(fmt)
     looks_ahead = not building.isa.streams_unaided
-
-    @compiled
-    def multiply(band: Ptr, blocks: int, activations: Ptr, token_tiles: int, sums: Ptr) -> None:
-        for token_tile in range(token_tiles):
-            running = stack(count)
-            _copy(None, running, count)
-            for block in range(blocks):
-                tiles = band + block * block_bytes
-                if looks_ahead and token_tile == 0:
-                    _look_ahead(tiles, block_bytes)
-                add_block(running, tiles, activations + (token_tile * blocks + block) * block_records)
-            _copy(running, sums + token_tile * count, count)
-
-    return multiply
-
-
-def _float_multiplier(fmt: FloatFormat, tokens: int) -> Callable[..., None]:
-    lanes, element = native_lanes(), ELEMENTS[fmt.dtype.name]
 
     @traced
     def add_column(sums: Ptr, tiles: Ptr, records: Ptr, column: Vec) -> None:
         weights = [load(pointer(tiles, element) + (column * ROW_TILES + i) * lanes) for i in range(ROW_TILES)]
-        for token in range(tokens):
+        for token in range(tile):
             x = splat(pointer(records, F32)[32 * token + column])
             for i in range(ROW_TILES):
                 sums[token * ROW_TILES + i] = multiply_add(weights[i], x, sums[token * ROW_TILES + i])
 
     @compiled
-    def add_block(sums: Ptr, tiles: Ptr, records: Ptr) -> None:
-        for column in range(0, 32, 2):
-            add_column(sums, tiles, records, column)
-            add_column(sums, tiles, records, column + 1)
+    def multiply(band: Ptr, blocks: int, records: Ptr, _: int, tokens: int, sums: Ptr) -> None:
+        for first in range(0, tokens, tile):
+            running = stack(count)
+            _copy(None, running, count)
+            for block in range(blocks):
+                tiles, own = band + block * block_bytes, records + (first // tile * blocks + block) * block_records
+                if looks_ahead and first == 0:
+                    _look_ahead(tiles, block_bytes)
+                for column in range(0, 32, 2):
+                    add_column(running, tiles, own, column)
+                    add_column(running, tiles, own, column + 1)
+            _copy(running, sums + first * ROW_TILES, count)
 
-    block_bytes = 32 * ROW_TILES * lanes * fmt.block_bytes
-    return _direct_multiplier(add_block, tokens * ROW_TILES, block_bytes, tokens * record_bytes(fmt))
+    return multiply
 
 
-def _block_multiplier(fmt: BlockFormat, shape: TileShape) -> Callable[..., None]:
-    codec, lanes, tokens = codec_for(fmt), native_lanes(), shape.tokens
-    size_of_record = record_bytes(fmt)
-    block_size, group_size, groups, quads = fmt.block_size, fmt.group_size, fmt.groups, fmt.group_size // 4
-    tile_bytes, count = lanes * fmt.block_bytes, tokens * ROW_TILES
-    block_records, chunk_blocks = block_size // 32 * tokens * size_of_record, _CHUNK // block_size
-    band_block_bytes = ROW_TILES * tile_bytes
-    group_vectors = ROW_TILES * (quads + 1 + fmt.has_offsets)
+class _Groups:
+    """A group's `terms` are vectors for one tile of rows: its quads of levels, its scale, and any offset."""
 
-    is_signed = fmt.zero_point == 128 and prefers_signed_bytes()
-    flip = 0x80808080 * is_signed
+    def __init__(self, fmt: BlockFormat) -> None:
+        self.fmt, self.quads, self.tile_bytes = fmt, fmt.group_size // 4, native_lanes() * fmt.block_bytes
+        self.is_signed = fmt.zero_point == 128 and prefers_signed_bytes()
+        self.terms = self.quads + 1 + fmt.has_offsets
 
-    def decode_group(tiles: Ptr, group: int) -> list[Group]:
-        band = [Tile(fmt, tiles + i * tile_bytes) for i in range(ROW_TILES)]
-        return [
-            ([codec.quad(tile, group * quads + q) ^ flip for q in range(quads)], *codec.scale(tile, group))
-            for tile in band
-        ]
+    def _decoded(self, tiles: Ptr, group: int, row_tile: int, term: int) -> Vec:
+        codec, tile = codec_for(self.fmt), Tile(self.fmt, tiles + row_tile * self.tile_bytes)
+        if term < self.quads:
+            return (codec.signed_quad if self.is_signed else codec.quad)(tile, group * self.quads + term)
+        return bitcast(codec.valid_scale(tile, group)[term - self.quads], U32)
 
-    def add_group(sums: Ptr, weights: list[Group], records: Ptr, group: int) -> None:
-        first, largest = group * group_size % 32, fmt.level_range[1] + fmt.zero_point
-        for token in range(tokens):
-            record = records + (group * group_size // 32 * tokens + token) * size_of_record
-            inputs = [splat(pointer(record + first, I32)[q], I32) for q in range(quads)]
-            correction = splat(0 if fmt.has_offsets else pointer(record + SUMS, I32)[first // 16], I32)
-            for i, (levels, scale, offset) in enumerate(weights):
-                if is_signed:
-                    whole = dot_signed_bytes(splat(0, I32), levels, inputs)
-                else:
-                    whole = dot_bytes(correction, levels[:4], inputs[:4], largest)
-                if quads > 4 and not is_signed:  # a chain of eight would wait on itself
-                    whole += dot_bytes(splat(0, I32), levels[4:], inputs[4:], largest)
-                products = convert(whole, F32)
-                total = multiply_add(
-                    products, scale * pointer(record + SCALE, F32)[0], sums[token * ROW_TILES + i]
-                )
-                if offset is not None:
-                    total = multiply_add(offset, pointer(record + SUMS, F32)[first // 16], total)
-                sums[token * ROW_TILES + i] = total
+    def _add(self, sums: Ptr, term: Callable[[int, int], Vec], records: Ptr, tokens: int, half: VecLike) -> None:
+        """A group of 16 is in one `half` of its record. The order of the steps is the order that is fastest."""
+        fmt, tiles = self.fmt, range(ROW_TILES)
+        own = [records + token * record_bytes(fmt) for token in range(tokens)]
+        largest = None if self.is_signed else fmt.level_range[1] + fmt.zero_point
+        dots = [[ByteDot(largest) for _ in tiles] for _ in own]
+        for quad in range(self.quads):
+            weights = [term(i, quad) for i in tiles]
+            for record, pair in zip(own, dots, strict=True):
+                inputs = splat(pointer(record + 16 * half, I32)[quad], I32)
+                for dot, levels in zip(pair, weights, strict=True):
+                    dot.add(levels, inputs)
+        wholes = [[convert(dot.total(), F32) for dot in pair] for pair in dots]
+        scales, *offsets = ([bitcast(term(i, n), F32) for i in tiles] for n in range(self.quads, self.terms))
+        for token, record in enumerate(own):
+            unit, total = splat(pointer(record + SCALE, F32)[0]), splat(pointer(record + SUMS, F32)[half])
+            for i, whole in enumerate(wholes[token]):
+                products = whole * unit if offsets or self.is_signed else multiply_add(whole, unit, total)
+                running = multiply_add(products, scales[i], sums[token * ROW_TILES + i])
+                running = multiply_add(offsets[0][i], total, running) if offsets else running
+                sums[token * ROW_TILES + i] = pinned(running)
 
-    @traced
-    def add_block(sums: Ptr, tiles: Ptr, records: Ptr) -> None:
-        for group in range(groups):
-            add_group(sums, decode_group(tiles, group), records, group)
+    def for_one_token(self) -> Callable[..., None]:
+        fmt, block_bytes, size = self.fmt, ROW_TILES * self.tile_bytes, record_bytes(self.fmt)
+        block_records, looks_ahead = fmt.block_size // 32 * size, not building.isa.streams_unaided
 
-    if not shape.unpacks:
-        return _direct_multiplier(add_block, count, band_block_bytes, block_records)
+        @traced
+        def add_block(sums: Ptr, tiles: Ptr, records: Ptr, height: Vec) -> None:
+            for group in range(fmt.groups):
+                if looks_ahead:  # in step with the work: a burst would wait for free line buffers
+                    _look_ahead(tiles + group * block_bytes // fmt.groups, block_bytes // fmt.groups)
+                number, half = divmod(group * fmt.group_size // 16, 2)
+                self._add(sums, partial(self._decoded, tiles, group), records + height * (number * size), 1, half)
 
-    def place(room: Ptr, group: int, row_tile: int) -> Ptr:
-        return room + (group * group_vectors + row_tile * group_vectors // ROW_TILES)
+        @compiled
+        def multiply(band: Ptr, blocks: int, records: Ptr, height: int, tokens: int, sums: Ptr) -> None:
+            for token in range(tokens):
+                running = stack(ROW_TILES)
+                _copy(None, running, ROW_TILES)
+                for block in range(blocks):
+                    own = records + (block * height * block_records + token * size)
+                    add_block(running, band + block * block_bytes, own, height)
+                _copy(running, sums + token * ROW_TILES, ROW_TILES)
 
-    def unpacked(at: Ptr) -> Group:
-        levels = [vectors(at, U32)[q] for q in range(quads)]
-        return levels, at[quads], at[quads + 1] if fmt.has_offsets else None
+        return multiply
 
-    @traced
-    def unpack_block(tiles: Ptr, room: Ptr) -> None:
-        for group in range(groups):
-            for i, (levels, scale, offset) in enumerate(decode_group(tiles, group)):
-                at = place(room, group, i)
-                for q, level in enumerate(levels):
-                    vectors(at, U32)[q] = level
-                at[quads] = scale
-                if offset is not None:
-                    at[quads + 1] = offset
+    def for_many_tokens(self) -> Callable[..., None]:
+        fmt, block_bytes, size = self.fmt, ROW_TILES * self.tile_bytes, record_bytes(self.fmt)
+        groups, group_size, terms = fmt.groups, fmt.group_size, self.terms
+        tile, room_vectors = building.isa.registers // 4, groups * terms * ROW_TILES
+        tile_records = tile * size
 
-    @traced
-    def add_unpacked(sums: Ptr, room: Ptr, records: Ptr) -> None:
-        """32 columns."""
-        for group in range(32 // group_size):
-            add_group(sums, [unpacked(place(room, group, i)) for i in range(ROW_TILES)], records, group)
+        @traced
+        def unpack(tiles: Ptr, room: Ptr) -> None:
+            for place, (group, term, i) in enumerate(itertools.product(*map(range, (groups, terms, ROW_TILES)))):
+                room[place] = self._decoded(tiles, group, i, term)
 
-    room_vectors, record_vectors = _CHUNK // group_size * group_vectors, 32 // group_size * group_vectors
+        @traced
+        def add(sums: Ptr, room: Ptr, records: Ptr, tokens: int, half: Vec) -> None:
+            self._add(sums, lambda i, term: room[term * ROW_TILES + i], records, tokens, half)
 
-    @compiled
-    def multiply_unpacked(band: Ptr, blocks: int, activations: Ptr, token_tiles: int, sums: Ptr) -> None:
-        room, running = stack(room_vectors), stack(count)
-        for i in range(token_tiles * count):
-            sums[i] = 0.0
-        for first in range(0, blocks, chunk_blocks):
-            size = minimum(chunk_blocks, blocks - first)
-            for block in range(size):
-                tiles = band + (first + block) * band_block_bytes
-                _look_ahead(tiles, band_block_bytes)
-                unpack_block(tiles, room + block * groups * group_vectors)
-            for token_tile in range(token_tiles):
-                records = activations + (token_tile * blocks + first) * block_records
-                _copy(sums + token_tile * count, running, count)
-                for i in range(size * block_size // 32):
-                    add_unpacked(running, room + i * record_vectors, records + i * tokens * size_of_record)
-                _copy(running, sums + token_tile * count, count)
+        @compiled
+        def multiply(band: Ptr, blocks: int, records: Ptr, height: int, tokens: int, sums: Ptr) -> None:
+            room, in_tiles = stack(room_vectors, U32), tokens - tokens % tile
+            for token in range(tokens):
+                _copy(None, sums + token * ROW_TILES, ROW_TILES)
+            for block in range(blocks):
+                tiles = band + block * block_bytes
+                _look_ahead(tiles, block_bytes)
+                unpack(tiles, room)
+                for group in range(groups):
+                    column, weights = (block * groups + group) * group_size, room + group * terms * ROW_TILES
+                    own, half = records + (column >> 5) * height * size, column >> 4 & 1
+                    for token in range(0, in_tiles, tile):
+                        if half == 0:
+                            _fetch(own + (height + token) * size, tile_records)
+                        add(sums + token * ROW_TILES, weights, own + token * size, tile, half)
+                    for token in range(in_tiles, tokens):
+                        add(sums + token * ROW_TILES, weights, own + token * size, 1, half)
 
-    return multiply_unpacked
+        return multiply

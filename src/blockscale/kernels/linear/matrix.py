@@ -1,10 +1,13 @@
 """A weight matrix, or a stack of experts, packed for the product."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
 
 from blockscale.formats import BlockFormat, FloatFormat, Format
 from blockscale.kernels.codec import decode_rows
-from blockscale.kernels.linear.layout import ROW_TILES, TileShape, block_columns, record_bytes, tile_shape
+from blockscale.kernels.linear.layout import ROW_TILES, block_columns, record_bytes, tile_height, token_tile
 from blockscale.simd.buffers import address_of, aligned_bytes
 from blockscale.simd.cache import load_kernel
 from blockscale.simd.isa import active_isa
@@ -13,6 +16,15 @@ from blockscale.simd.pool import Launch
 
 _WEIGHTS_PER_GRAIN = 2**16
 _ACTIVATIONS_PER_GRAIN = 2**14
+
+
+class Activations(NamedTuple):
+    """Room for tokens in the form that a product reads."""
+
+    records: np.ndarray
+    tokens: int  # a multiple of the tile
+    tile: int
+    height: int
 
 
 class PackedMatrix:
@@ -51,53 +63,48 @@ class PackedMatrix:
         fetch(self._weights[0], self.blocks, address_of(wanted), len(wanted), address_of(data))
         return decode_rows(data, self.format)
 
-    def activation_bytes(self, tokens: int, shape: TileShape) -> int:
-        return -(-tokens // shape.tokens) * shape.tokens * -(-self.columns // 32) * record_bytes(self.format)
+    def activations(self, tokens: int, tile: int, allocate: Callable[[int], np.ndarray]) -> Activations:
+        tokens = -(-tokens // tile) * tile
+        height = tile_height(self.format, tile, tokens)
+        size = max(tokens, height) * -(-self.columns // 32) * record_bytes(self.format)
+        return Activations(allocate(size), tokens, tile, height)
 
-    def activation_launch(
-        self, x: np.ndarray, shape: TileShape, records: np.ndarray, order: np.ndarray | None = None
-    ) -> Launch:
-        """Contiguous `x` into `records`. `order` lists the rows to take, in whole tiles."""
+    def activation_launch(self, x: np.ndarray, room: Activations, order: np.ndarray | None = None) -> Launch:
+        """Of contiguous `x`. `order` lists the rows to take, in whole tiles."""
         kernel = self._kernel(
             "activations:activation_packer", x.dtype.name, isinstance(self.format, BlockFormat)
         )
-        tokens = -(-len(x) // shape.tokens) * shape.tokens if order is None else len(order)
         source = address_of(x), len(x), self.columns, address_of(order)
-        arguments = *source, shape.tokens, *self.activation_form, address_of(records)
-        return Launch(kernel, tokens, arguments, max(1, _ACTIVATIONS_PER_GRAIN // max(self.columns, 1)))
+        arguments = *source, room.height, *self.activation_form, address_of(room.records)
+        grain = -(-_ACTIVATIONS_PER_GRAIN // max(4 * self.columns, 1)) * 4  # whole cache lines of records
+        return Launch(kernel, room.tokens, arguments, grain)
 
     def product_launch(
-        self,
-        records: np.ndarray,
-        shape: TileShape,
-        bias: np.ndarray | None,
-        out: np.ndarray,
-        adds: bool = False,
+        self, x: Activations, bias: np.ndarray | None, out: np.ndarray, adds: bool = False
     ) -> Launch:
         """Contiguous `out` gets, or with `adds` gains, `x @ Wᵀ + bias`. The bias is float32."""
-        kernel = self._kernel("product:product", self.format, shape, out.dtype.name, False)
-        arguments = *self._weights, address_of(bias), address_of(records), address_of(out), len(out), adds
-        return Launch(kernel, self.bands, arguments, self._grain(len(out)))
+        kernel, arguments = self._product(x, bias, out, routed=False)
+        return Launch(kernel, self.bands, (*arguments, len(out), adds), self._grain(len(out)))
 
     def experts_launch(
-        self,
-        records: np.ndarray,
-        shape: TileShape,
-        groups: np.ndarray,
-        bias: np.ndarray | None,
-        out: np.ndarray,
+        self, x: Activations, groups: np.ndarray, bias: np.ndarray | None, out: np.ndarray
     ) -> Launch:
-        kernel = self._kernel("product:product", self.format, shape, out.dtype.name, True)
-        arguments = *self._weights, address_of(bias), address_of(records), address_of(out), address_of(groups)
-        return Launch(kernel, len(groups) * self.bands, arguments, self._grain(shape.tokens))
+        kernel, arguments = self._product(x, bias, out, routed=True)
+        return Launch(kernel, len(groups) * self.bands, (*arguments, address_of(groups)), self._grain(x.tile))
 
     def multiply(self, x: np.ndarray, bias: np.ndarray | None, out: np.ndarray) -> None:
-        shape = tile_shape(len(x), self.isa)
-        records = aligned_bytes(self.activation_bytes(len(x), shape))
-        self.activation_launch(x, shape, records).run()
-        self.product_launch(records, shape, bias, out).run()
+        room = self.activations(len(x), token_tile(len(x), self.isa), aligned_bytes)
+        self.activation_launch(x, room).run()
+        self.product_launch(room, bias, out).run()
 
-    def _kernel(self, builder: str, *constants: Format | TileShape | str | bool) -> Kernel:
+    def _product(
+        self, x: Activations, bias: np.ndarray | None, out: np.ndarray, routed: bool
+    ) -> tuple[Kernel, tuple[int, ...]]:
+        tile = min(x.tile, 2) if isinstance(self.format, BlockFormat) else x.tile  # one, or many
+        kernel = self._kernel("product:product", self.format, tile, out.dtype.name, routed)
+        return kernel, (*self._weights, address_of(bias), address_of(x.records), x.height, address_of(out))
+
+    def _kernel(self, builder: str, *constants: Format | int | str) -> Kernel:
         return load_kernel(f"kernels.linear.{builder}", *constants, isa=self.isa)
 
     def _grain(self, tokens: int) -> int:

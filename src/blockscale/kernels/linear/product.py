@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from blockscale.formats import Format
 from blockscale.kernels.linear.band import band_multiplier
-from blockscale.kernels.linear.layout import ROW_TILES, TileShape, block_columns, record_bytes
+from blockscale.kernels.linear.layout import ROW_TILES, block_columns, record_bytes
 from blockscale.simd.vector import (
     ELEMENTS,
     F32,
@@ -12,49 +12,43 @@ from blockscale.simd.vector import (
     Ptr,
     address,
     compiled,
-    load,
     load_first,
     minimum,
     native_lanes,
     pointer,
     stack,
-    store,
     store_first,
 )
 
 _TOKENS_PER_PASS = 128  # whose activations stay in the L2 cache while the bands go by
 
 
-def product(fmt: Format, shape: TileShape, out_dtype: str, routed: bool) -> Callable[..., None]:
-    multiply_band, lanes, out_type = band_multiplier(fmt, shape), native_lanes(), ELEMENTS[out_dtype]
-    band_rows, tile, sum_vectors = ROW_TILES * lanes, shape.tokens, _TOKENS_PER_PASS * ROW_TILES
+def product(fmt: Format, tile: int, out_dtype: str, routed: bool) -> Callable[..., None]:
+    multiply_band, lanes, out_type = band_multiplier(fmt, tile), native_lanes(), ELEMENTS[out_dtype]
+    band_rows, sum_vectors = ROW_TILES * lanes, _TOKENS_PER_PASS * ROW_TILES
     band_block_bytes = band_rows * fmt.row_bytes(block_columns(fmt))
-    token_block_bytes = block_columns(fmt) // 32 * record_bytes(fmt)
+    size = record_bytes(fmt)
 
     @compiled
     def multiply(
-        start: int, stop: int, weights: tuple, activations: Ptr, tokens: int, out: Ptr, adds: bool
+        start: int, stop: int, weights: tuple, activations: tuple, begin: int, end: int, out: Ptr, adds: bool
     ) -> None:
-        tiles, rows, blocks, factor, bias = weights
+        """Bands start..stop for tokens begin..end."""
+        (tiles, rows, blocks, factor, bias), (memory, height) = weights, activations
         sums = stack(sum_vectors)
-        for first in range(0, tokens, _TOKENS_PER_PASS):
-            count = minimum(_TOKENS_PER_PASS, tokens - first)
-            records = activations + first * blocks * token_block_bytes
+        for first in range(begin, end, _TOKENS_PER_PASS):
+            count = minimum(_TOKENS_PER_PASS, end - first)
+            records = memory + (first // height * height * blocks + first % height) * size
             for band in range(start, stop):
                 own = tiles + band * blocks * band_block_bytes
-                multiply_band(own, blocks, records, (count + tile - 1) // tile, sums)
+                multiply_band(own, blocks, records, height, count, sums)
                 for i in range(ROW_TILES):
                     row = band * band_rows + i * lanes
                     shift = load_first(pointer(bias, F32) + row, rows - row if address(bias) else 0)
                     for token in range(count):
                         place = out + ((first + token) * rows + row)
                         result = sums[token * ROW_TILES + i] * factor + shift
-                        if rows - row >= lanes:  # a masked store is slow on AMD's AVX2 cores
-                            store(place, result + load(place) if adds else result)
-                        else:
-                            store_first(
-                                place, result + load_first(place, rows - row) if adds else result, rows - row
-                            )
+                        store_first(place, result + load_first(place, rows - row) if adds else result, rows - row)
 
     def multiply_matrix(
         start: int,
@@ -65,13 +59,14 @@ def product(fmt: Format, shape: TileShape, out_dtype: str, routed: bool) -> Call
         factors: Ptr,
         bias: Ptr,
         activations: Ptr,
+        height: int,
         out: Ptr,
         tokens: int,
         adds: int,
     ) -> None:
         """Bands of `factor * (x @ Wᵀ) + bias`, stored in `out` or added to it. `bias` may be null."""
         weights = tiles, rows, blocks, pointer(factors, F32)[0], bias
-        multiply(start, stop, weights, activations, tokens, pointer(out, out_type), adds != 0)
+        multiply(start, stop, weights, (activations, height), 0, tokens, pointer(out, out_type), adds != 0)
 
     def multiply_experts(
         start: int,
@@ -82,6 +77,7 @@ def product(fmt: Format, shape: TileShape, out_dtype: str, routed: bool) -> Call
         factors: Ptr,
         bias: Ptr,
         activations: Ptr,
+        height: int,
         out: Ptr,
         groups: Ptr,
     ) -> None:
@@ -89,11 +85,10 @@ def product(fmt: Format, shape: TileShape, out_dtype: str, routed: bool) -> Call
         bands = (rows + band_rows - 1) // band_rows
         for item in range(start, stop):
             group, band = pointer(groups, I64) + item // bands * 3, item % bands
-            expert, first, tokens = group[0], group[1], group[2]
+            expert, first, end = group[0], group[1], group[1] + group[2]
             own = tiles + expert * bands * blocks * band_block_bytes
             own_bias = bias + (4 * expert * rows if address(bias) else 0)
             weights = own, rows, blocks, pointer(factors, F32)[expert], own_bias
-            records = activations + first * blocks * token_block_bytes
-            multiply(band, band + 1, weights, records, tokens, pointer(out, out_type) + first * rows, False)
+            multiply(band, band + 1, weights, (activations, height), first, end, pointer(out, out_type), False)
 
     return multiply_experts if routed else multiply_matrix

@@ -12,6 +12,7 @@ from blockscale.simd.vector.arithmetic import (
     minimum,
     multiply_add,
     native_lanes,
+    pinned,
     reciprocal,
     round_away,
     splat,
@@ -40,8 +41,7 @@ from blockscale.simd.vector.memory import (
 )
 from blockscale.simd.vector.products import (
     dot_bf16_pairs,
-    dot_bytes,
-    dot_signed_bytes,
+    ByteDot,
     narrow_to_bf16_pair,
     prefers_signed_bytes,
 )

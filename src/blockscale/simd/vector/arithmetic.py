@@ -47,6 +47,14 @@ def bitcast(v: Vec, element: Element) -> Vec:
 
 
 @traced
+def pinned(v: Vec) -> Vec:
+    """One register's worth, computed here. LLVM would reorder a tile's sums, and then spill them."""
+    constraint = "=w,0" if building.isa.is_arm else "=v,0"
+    kind = ir.FunctionType(v.value.type, [v.value.type])
+    return v.like(building.builder.asm(kind, "", constraint, [v.value], True))
+
+
+@traced
 def where(mask: Vec, a: VecLike, b: VecLike) -> Vec:
     """Two bare numbers give int32 or float32 lanes."""
     if mask.lanes and not any(isinstance(v, Vec) and v.lanes for v in (a, b)):

@@ -76,18 +76,27 @@ def _in_memory_form(value: VecLike, element: Element, lanes: int) -> Vec:
 
 
 def write(p: Ptr, value: VecLike, lanes: int, count: VecLike | None = None) -> None:
-    v = _in_memory_form(value, p.element, lanes)
+    v, builder = _in_memory_form(value, p.element, lanes), building.builder
     if count is None:
-        building.builder.store(v.value, _typed(p, lanes), align=1)
-    else:
-        if not v.element.is_float:
-            # LLVM 22 turns a truncating store of one known lane into a store of the untruncated width.
-            # An empty piece of assembly hides the count from it.
-            kind = ir.FunctionType(I64.llvm, [I64.llvm])
-            count = Vec(I64, 0, building.builder.asm(kind, "", "=r,0", [coerce(count, I64, 0).value], False))
-        call_llvm(
-            f"llvm.masked.store.{v.suffix}.p0", ir.VoidType(), v.value, _typed(p, lanes), _first(count, lanes)
-        )
+        builder.store(v.value, _typed(p, lanes), align=1)
+    elif building.isa.name == "avx512":
+        _write_masked(p, v, count)
+    else:  # a masked store is slow on AMD's AVX2 cores, and elsewhere it is no instruction at all
+        with builder.if_else((coerce(count, I64, 0) >= lanes).value, likely=True) as (whole, part):
+            with whole:
+                builder.store(v.value, _typed(p, lanes), align=1)
+            with part:
+                _write_masked(p, v, count)
+
+
+def _write_masked(p: Ptr, v: Vec, count: VecLike) -> None:
+    if not v.element.is_float:
+        # LLVM 22 turns a truncating store of one known lane into a store of the untruncated width.
+        # An empty piece of assembly hides the count from it.
+        kind = ir.FunctionType(I64.llvm, [I64.llvm])
+        count = Vec(I64, 0, building.builder.asm(kind, "", "=r,0", [coerce(count, I64, 0).value], False))
+    arguments = v.value, _typed(p, v.lanes), _first(count, v.lanes)
+    call_llvm(f"llvm.masked.store.{v.suffix}.p0", ir.VoidType(), *arguments)
 
 
 @traced

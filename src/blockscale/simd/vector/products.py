@@ -1,66 +1,65 @@
 """Dot products within a 32-bit lane: of four bytes, and of two bf16 values."""
 
-import functools
-from collections.abc import Sequence
-
 from llvmlite import ir
 
-from blockscale.simd.vector.arithmetic import bitcast, splat
+from blockscale.simd.vector.arithmetic import bitcast, pinned, splat
 from blockscale.simd.vector.values import I8, I16, I32, U8, U16, Vec, building, call_llvm, llvm_type
 
 _MULTIPLY_BYTES = {"avx2": "llvm.x86.avx2.pmadd.ub.sw", "avx512": "llvm.x86.avx512.pmaddubs.w.512"}
 _MULTIPLY_WORDS = {"avx2": "llvm.x86.avx2.pmadd.wd", "avx512": "llvm.x86.avx512.pmaddw.d.512"}
 
 
-def dot_bytes(total: Vec, weights: Sequence[Vec], inputs: Sequence[Vec], largest: int) -> Vec:
-    """`total` plus the products of all bytes in each lane. Exact on every path.
-
-    The weights' bytes are 0..largest, and the inputs' are -127..127.
-    """
-    isa = building.isa
-    pairs = [(bitcast(w, U8), bitcast(x, I8)) for w, x in zip(weights, inputs, strict=True)]
-    if isa.has_byte_dot:
-        for w, x in pairs:
-            total = _dot_on_arm(total, w, x, largest) if isa.is_arm else _dot_on_x86(total, w, x)
-        return total
-
-    if largest > 128 and isa.name in _MULTIPLY_BYTES:  # a pair of products would saturate
-        high = _sum_in_16_bits(
-            splat(0, I32), [(bitcast(bitcast(w, U16) >> 4, U8) & 15, x) for w, x in pairs], 15
-        )
-        return _sum_in_16_bits(total, [(w & 15, x) for w, x in pairs], 15) + (high << 4)
-    return _sum_in_16_bits(total, pairs, largest)
-
-
 def prefers_signed_bytes() -> bool:
-    """For weights that fill their bytes: is `dot_signed_bytes` there, and faster than `dot_bytes`?"""
+    """For weights that fill their bytes: does ByteDot take signed ones, and is that faster?"""
     return building.isa.name == "avx2" and not building.isa.has_byte_dot
 
 
-def dot_signed_bytes(total: Vec, weights: Sequence[Vec], inputs: Sequence[Vec]) -> Vec:
-    """As `dot_bytes`, for weights of -128..127. Their signs move to the inputs."""
-    pairs = []
-    for w, x in ((bitcast(w, I8), bitcast(x, I8)) for w, x in zip(weights, inputs, strict=True)):
-        pairs.append((abs(w), x.like(call_llvm("llvm.x86.avx2.psign.b", x.value.type, x.value, w.value))))
-    return _sum_in_16_bits(total, pairs, 128)
+class ByteDot:
+    """A running sum of the products of all bytes in each lane. Exact on every path, and traced.
+
+    The weights' bytes are 0..largest, or -128..127 if `largest` is None. The inputs' are -127..127.
+    """
+
+    def __init__(self, largest: int | None) -> None:
+        self._largest, self._total = largest, splat(0, I32)
+        self._short: Vec | None = None  # in 16 bits, for as long as they cannot overflow
+        self._room = 0
+
+    def add(self, weights: Vec, inputs: Vec) -> None:
+        isa, largest, w, x = building.isa, self._largest, bitcast(weights, U8), bitcast(inputs, I8)
+        if largest is None:  # the signs move to the inputs
+            x = x.like(call_llvm("llvm.x86.avx2.psign.b", x.value.type, x.value, w.value))
+            self._add_short(_pair_products(abs(bitcast(w, I8)), x), 2 * 127 * 128)
+        elif isa.has_byte_dot:
+            dot = _dot_on_arm(self._total, w, x, largest) if isa.is_arm else _dot_on_x86(self._total, w, x)
+            self._total = pinned(dot)
+        elif isa.name not in _MULTIPLY_BYTES:
+            w, x = bitcast(w, U16), bitcast(x, I16)
+            self._add_short(bitcast(w & 0xFF, I16) * (x << 8 >> 8), 127 * largest)
+            self._add_short(bitcast(w >> 8, I16) * (x >> 8), 127 * largest)
+        elif largest > 128:  # a pair of products would saturate
+            for part in (w & 127, w & 128):
+                self._add_short(_pair_products(part, x), 2 * 127 * 128)
+        else:
+            self._add_short(_pair_products(w, x), 2 * 127 * largest)
+
+    def total(self) -> Vec:
+        if self._short is not None:
+            self._total, self._short = pinned(self._total + _sum_pairs(self._short)), None
+        return self._total
+
+    def _add_short(self, term: Vec, bound: int) -> None:
+        if self._short is None:
+            self._short, self._room = pinned(term), 32767 - bound
+        else:
+            self._short, self._room = pinned(self._short + term), self._room - bound
+        if self._room < bound:
+            self.total()
 
 
-def _sum_in_16_bits(total: Vec, pairs: Sequence[tuple[Vec, Vec]], largest: int) -> Vec:
-    """The products are summed there for as long as they cannot overflow."""
-    if instruction := _MULTIPLY_BYTES.get(building.isa.name):
-        result = llvm_type(I16, 2 * total.lanes)
-        terms = [
-            Vec(I16, 2 * total.lanes, call_llvm(instruction, result, w.value, x.value)) for w, x in pairs
-        ]
-        bound = 2 * 127 * largest
-    else:
-        terms, bound = [], 127 * largest
-        for w, x in ((bitcast(w, U16), bitcast(x, I16)) for w, x in pairs):
-            terms += [bitcast(w & 0xFF, I16) * (x << 8 >> 8), bitcast(w >> 8, I16) * (x >> 8)]
-    run = 32767 // bound
-    for start in range(0, len(terms), run):
-        total += _sum_pairs(functools.reduce(Vec.__add__, terms[start : start + run]))
-    return total
+def _pair_products(w: Vec, x: Vec) -> Vec:
+    lanes = w.lanes // 2
+    return Vec(I16, lanes, call_llvm(_MULTIPLY_BYTES[building.isa.name], llvm_type(I16, lanes), w.value, x.value))
 
 
 def _dot_on_x86(total: Vec, w: Vec, x: Vec) -> Vec:
