@@ -15,6 +15,7 @@ from blockscale.models.blocks import scale_name
 from blockscale.models.ops import Parameter
 from blockscale.models.parameters import Parameters
 from blockscale.models.tracer import Trace
+from blockscale.progress import Observer
 
 INSTALL_TORCH = "install the build for your GPU from https://pytorch.org/get-started/locally/"
 
@@ -31,6 +32,12 @@ class Weights(Parameters, ABC):
 
     @abstractmethod
     def matrix(self, parameter: Parameter) -> object: ...
+
+    def load(self, matrices: Sequence[Parameter], observer: Observer) -> None:
+        """Many at once. Progress is in the source's bytes."""
+        for matrix in matrices:
+            self.matrix(matrix)
+            observer.advanced(self.tensors[matrix.name].nbytes)
 
     @abstractmethod
     def replace(self, tensor: LazyTensor) -> None:

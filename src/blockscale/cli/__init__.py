@@ -1,5 +1,6 @@
 """Parse arguments, call one function, show progress and results."""
 
+import gc
 import os
 import signal
 import sys
@@ -31,6 +32,7 @@ COMMANDS = {
     "build-c-library": "Build the C header and shared library, which need no Python.",
     "completion": "Print a script for Tab completion in bash, zsh or fish.",
 }
+_OBJECTS_PER_COLLECTION = 100_000
 
 
 def _load(name: str) -> click.Command:
@@ -58,7 +60,13 @@ def group() -> None:
 
 
 def main(args: Sequence[str] | None = None) -> NoReturn:
-    sys.exit(_run(sys.argv[1:] if args is None else args))
+    if args is not None:
+        sys.exit(_run(args))
+    # The process is ours. Collecting garbage while importing and at exit would take a tenth of a second.
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    status = _run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)
 
 
 def llama_quantize_main(args: Sequence[str] | None = None) -> NoReturn:

@@ -87,14 +87,17 @@ class RocmFormat(BlockFormat):
             codes = np.where(level < 0, 32 + -level % 32, level) if self.bits == 6 else level & 0xFF
         return np.where(np.isfinite(x) & (scales > 0), codes, 0)
 
+    def nearest_scales(self, ideal: np.ndarray) -> np.ndarray:
+        """Scale bytes, from 1 up."""
+        return 1 + np.searchsorted((SCALES[1:LAST_SCALE] + SCALES[2 : LAST_SCALE + 1]) / 2, ideal)
+
     def choose_scales(self, x: np.ndarray, weights: np.ndarray, search: bool) -> np.ndarray:
         """The scale byte of each group [groups, 1]: the least weighted error, and the lowest among equals."""
         finite = np.isfinite(x)
         magnitude = np.where(finite, np.abs(x), F(0))
         largest = magnitude.max(axis=1, keepdims=True)
         ideal = largest / F(self.top)
-        midpoints = (SCALES[1:LAST_SCALE] + SCALES[2 : LAST_SCALE + 1]) / 2
-        start = 1 + np.searchsorted(midpoints, ideal)
+        start = self.nearest_scales(ideal)
         empty = (largest == 0) | ~finite.all(axis=1, keepdims=True) if self.bits == 4 else ideal == 0
         if self.bits != 4:
             start = np.where(empty, 0, start)

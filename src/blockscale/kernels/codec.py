@@ -4,12 +4,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blockscale.formats import FLOAT_FORMATS, BlockFormat, FloatFormat, Format
+from blockscale.formats import (
+    FLOAT_FORMATS,
+    Q4_0_ROCMFP4,
+    Q4_0_ROCMFP4_FAST,
+    BlockFormat,
+    FloatFormat,
+    Format,
+)
 from blockscale.formats.foreign import decode_foreign
+from blockscale.simd.buffers import address_of
 from blockscale.simd.cache import load_kernel
 
 _KINDS = {fmt.fields[0][1]: kind for kind, fmt in enumerate(FLOAT_FORMATS)}  # by the scalar type's name
 _KINDS["uint16"] = _KINDS["bfloat16"]  # its bit patterns
+_BY_TABLE = Q4_0_ROCMFP4, Q4_0_ROCMFP4_FAST
 
 
 class Encoded(NamedTuple):
@@ -35,11 +44,11 @@ def encode_rows(
         out = x.view(np.uint8) if unchanged else np.empty((rows, fmt.row_bytes(columns)), np.uint8)
     elif fmt == FLOAT_FORMATS[kind]:
         out[...] = x.view(np.uint8)
-    sums = np.zeros(2)
     if isinstance(fmt, FloatFormat):
         if divisor != 1:
             return encode_rows(as_float32(x) / np.float32(divisor), fmt, out=out)
         kernel = load_kernel("kernels.codecs.floats:converter", FLOAT_FORMATS[kind], fmt)
+        sums = np.zeros(2)
         kernel(x.ctypes.data, x.size, out.ctypes.data, sums.ctypes.data)
         return Encoded(out, *sums.tolist())
 
@@ -49,11 +58,30 @@ def encode_rows(
     if importance is not None and fmt.uses_importance(search):
         weights = np.ascontiguousarray(importance, np.float32).reshape(columns)
     else:  # blocks are then independent, and neighbours in memory can share a vector
-        rows, columns = x.size // fmt.block_size, fmt.block_size
+        x = x.reshape(-1, fmt.block_size)
+    if weights is None and divisor == 1 and kind == _KINDS["bfloat16"] and fmt in _BY_TABLE:
+        return Encoded(out, *_encode_by_table(x, fmt, out).tolist())
+    return Encoded(out, *_encode_blocks(x, fmt, out, weights, search, divisor).tolist())
+
+
+def _encode_blocks(
+    x: np.ndarray, fmt: BlockFormat, out: np.ndarray, weights: np.ndarray | None = None, search: bool = False,
+    divisor: float = 1.0,
+) -> np.ndarray:  # fmt: skip
     kernel = load_kernel("kernels.codecs.encode:encoder", fmt, weights is not None, search)
-    weights_at = None if weights is None else weights.ctypes.data
-    kernel(x.ctypes.data, kind, rows, columns, divisor, weights_at, out.ctypes.data, sums.ctypes.data)
-    return Encoded(out, *sums.tolist())
+    sums, kind = np.zeros(2), _KINDS[x.dtype.type.__name__]
+    kernel(address_of(x), kind, *x.shape, divisor, address_of(weights), address_of(out), address_of(sums))
+    return sums
+
+
+def _encode_by_table(x: np.ndarray, fmt: BlockFormat, out: np.ndarray) -> np.ndarray:
+    kernel = load_kernel("kernels.codecs.rocm_lookup:encoder_by_table", fmt)
+    sums, unclear = np.zeros(2), np.empty(len(x), np.int64)
+    unclear = unclear[: kernel(address_of(x), len(x), address_of(out), address_of(sums), address_of(unclear))]
+    searched = np.empty((len(unclear), fmt.block_bytes), np.uint8)
+    sums += _encode_blocks(x.take(unclear, axis=0), fmt, searched)
+    out.reshape(-1, fmt.block_bytes)[unclear] = searched
+    return sums
 
 
 def decode_rows(data: np.ndarray, fmt: Format, *, out: np.ndarray | None = None) -> np.ndarray:

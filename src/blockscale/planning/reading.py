@@ -12,7 +12,7 @@ from blockscale.kernels.codec import as_float32, decode_rows, largest_magnitude
 from blockscale.planning.inspect import fault_cause, invalid_rows
 
 NO_GGML_ID = -1  # of a type that only safetensors has
-_SLAB_VALUES = 1 << 20
+_SLAB_VALUES = 1 << 22  # so that the Python around each, which holds the GIL, is a small part of its time
 _ROW_MULTIPLE = 16  # the encoders work on this many rows at once
 
 

@@ -50,15 +50,12 @@ class Engine(Runner):
             for cache in trace.sublayer.caches
         }
         self.remembering = 1 + max(firsts.values(), default=0)
-        matrices = [own for trace in (*structure.body, structure.head) for own in trace.matrices]
-        left = sum(tensor.nbytes for tensor in model.tensors)
-        observer.started("loading", 0, left)
-        for matrix in dict.fromkeys(matrices):
-            self.weights.matrix(matrix)
-            observer.advanced(size := self.weights.tensors[matrix.name].nbytes)
-            left -= size
+        matrices = {own.name: own for trace in (*structure.body, structure.head) for own in trace.matrices}
+        size = sum(tensor.nbytes for tensor in model.tensors)
+        observer.started("loading", 0, size)
+        self.weights.load([*matrices.values()], observer)
         self.record(self.traces, device.caches(self.traces, 1, 1), 1, 1)  # small tensors, and kernels
-        observer.advanced(left)
+        observer.advanced(size - sum(self.weights.tensors[name].nbytes for name in matrices))
 
     def logits(self, hidden: Array) -> Array:
         if hidden.shape != (1, *self.structure.to_logits.inputs[0].shape):

@@ -12,7 +12,8 @@ from pathlib import Path
 
 _ROOT = Path(__file__).parents[2]
 # `ast` would take longer than all the rest of a warm start. A false match, as in a comment, does no harm.
-_IMPORT = re.compile(r"(?:from *([\w.]+) *)?import\b *(\((?:#.*|[^)])*\)|[^;\n]*)")
+# Each choice starts with a letter, so that the search skips from one of those to the next.
+_IMPORT = re.compile(r"(?:from *([\w.]+) *import|import)\b *(\((?:#.*|[^)])*\)|[^;\n]*)")
 
 
 def source_digest(*modules: str) -> str:

@@ -27,7 +27,7 @@ Record = tuple[float, float]
 
 _RECORD = struct.Struct("<dd")
 _CHECKSUM_BYTES = 4
-_FLUSH_SECONDS = 0.1
+_FLUSH_SECONDS = 0.04
 
 
 @dataclass(frozen=True)

@@ -18,14 +18,14 @@ from blockscale.simd.vector import (
     F32,
     I32,
     U32,
+    ByteDot,
     Ptr,
     Vec,
+    VecLike,
+    bitcast,
     building,
     compiled,
     convert,
-    ByteDot,
-    VecLike,
-    bitcast,
     load,
     multiply_add,
     native_lanes,
@@ -88,7 +88,10 @@ def _float_multiplier(fmt: FloatFormat, tile: int) -> Callable[..., None]:
             running = stack(count)
             _copy(None, running, count)
             for block in range(blocks):
-                tiles, own = band + block * block_bytes, records + (first // tile * blocks + block) * block_records
+                tiles, own = (
+                    band + block * block_bytes,
+                    records + (first // tile * blocks + block) * block_records,
+                )
                 if looks_ahead and first == 0:
                     _look_ahead(tiles, block_bytes)
                 for column in range(0, 32, 2):
@@ -113,8 +116,10 @@ class _Groups:
             return (codec.signed_quad if self.is_signed else codec.quad)(tile, group * self.quads + term)
         return bitcast(codec.valid_scale(tile, group)[term - self.quads], U32)
 
-    def _add(self, sums: Ptr, term: Callable[[int, int], Vec], records: Ptr, tokens: int, half: VecLike) -> None:
-        """A group of 16 is in one `half` of its record. The order of the steps is the order that is fastest."""
+    def _add(
+        self, sums: Ptr, term: Callable[[int, int], Vec], records: Ptr, tokens: int, half: VecLike
+    ) -> None:
+        """A group of 16 is in one `half` of its record. The steps run in the order in which they stand."""
         fmt, tiles = self.fmt, range(ROW_TILES)
         own = [records + token * record_bytes(fmt) for token in range(tokens)]
         largest = None if self.is_signed else fmt.level_range[1] + fmt.zero_point
@@ -145,7 +150,9 @@ class _Groups:
                 if looks_ahead:  # in step with the work: a burst would wait for free line buffers
                     _look_ahead(tiles + group * block_bytes // fmt.groups, block_bytes // fmt.groups)
                 number, half = divmod(group * fmt.group_size // 16, 2)
-                self._add(sums, partial(self._decoded, tiles, group), records + height * (number * size), 1, half)
+                self._add(
+                    sums, partial(self._decoded, tiles, group), records + height * (number * size), 1, half
+                )
 
         @compiled
         def multiply(band: Ptr, blocks: int, records: Ptr, height: int, tokens: int, sums: Ptr) -> None:
@@ -167,7 +174,9 @@ class _Groups:
 
         @traced
         def unpack(tiles: Ptr, room: Ptr) -> None:
-            for place, (group, term, i) in enumerate(itertools.product(*map(range, (groups, terms, ROW_TILES)))):
+            for place, (group, term, i) in enumerate(
+                itertools.product(*map(range, (groups, terms, ROW_TILES)))
+            ):
                 room[place] = self._decoded(tiles, group, i, term)
 
         @traced

@@ -30,16 +30,26 @@ class Activations(NamedTuple):
 class PackedMatrix:
     """[matrices, rows, columns] weights in bands for the active instruction set. Fill it with `put_rows`."""
 
-    def __init__(self, fmt: Format, rows: int, columns: int, matrices: int = 1) -> None:
+    @staticmethod
+    def size(fmt: Format, rows: int, columns: int, matrices: int = 1) -> int:
+        """In bytes: whole cache lines."""
+        height, width = ROW_TILES * active_isa().lanes, block_columns(fmt)
+        return (
+            -(-matrices * -(-rows // height) * height * fmt.row_bytes(-(-columns // width) * width) // 64)
+            * 64
+        )
+
+    def __init__(
+        self, fmt: Format, rows: int, columns: int, matrices: int = 1, memory: np.ndarray | None = None
+    ) -> None:
         self.format, self.rows, self.columns = fmt, rows, columns
         self.isa = active_isa()
         self.band_rows = ROW_TILES * self.isa.lanes
         self.bands, self.blocks = -(-rows // self.band_rows), -(-columns // block_columns(fmt))
         self.factors = np.ones(matrices, np.float32)  # tensor scales
         band_bytes = self.band_rows * fmt.row_bytes(self.blocks * block_columns(fmt))
-        self.tiles = aligned_bytes(matrices * self.bands * band_bytes).reshape(
-            matrices, self.bands, band_bytes
-        )
+        memory = aligned_bytes(self.size(fmt, rows, columns, matrices)) if memory is None else memory
+        self.tiles = memory[: matrices * self.bands * band_bytes].reshape(matrices, self.bands, band_bytes)
         self._weights = address_of(self.tiles), rows, self.blocks, address_of(self.factors)
         # Matrices that agree in this can share their activations.
         self.activation_form = (fmt.zero_point, fmt.group_size) if isinstance(fmt, BlockFormat) else (0, 0)

@@ -48,7 +48,9 @@ def product(fmt: Format, tile: int, out_dtype: str, routed: bool) -> Callable[..
                     for token in range(count):
                         place = out + ((first + token) * rows + row)
                         result = sums[token * ROW_TILES + i] * factor + shift
-                        store_first(place, result + load_first(place, rows - row) if adds else result, rows - row)
+                        store_first(
+                            place, result + load_first(place, rows - row) if adds else result, rows - row
+                        )
 
     def multiply_matrix(
         start: int,
@@ -89,6 +91,8 @@ def product(fmt: Format, tile: int, out_dtype: str, routed: bool) -> Callable[..
             own = tiles + expert * bands * blocks * band_block_bytes
             own_bias = bias + (4 * expert * rows if address(bias) else 0)
             weights = own, rows, blocks, pointer(factors, F32)[expert], own_bias
-            multiply(band, band + 1, weights, (activations, height), first, end, pointer(out, out_type), False)
+            multiply(
+                band, band + 1, weights, (activations, height), first, end, pointer(out, out_type), False
+            )
 
     return multiply_experts if routed else multiply_matrix

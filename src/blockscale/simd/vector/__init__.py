@@ -3,10 +3,12 @@
 from blockscale.simd.vector.arithmetic import (
     INFINITY,
     ROUNDER,
+    add_saturating,
     any_lane,
     bitcast,
     clamp,
     is_finite,
+    lane_bits,
     lane_numbers,
     maximum,
     minimum,
@@ -17,6 +19,7 @@ from blockscale.simd.vector.arithmetic import (
     round_away,
     splat,
     sqrt,
+    trailing_zeros,
     where,
 )
 from blockscale.simd.vector.bridge import compiled, traced, unroll_loops
@@ -25,6 +28,7 @@ from blockscale.simd.vector.halves import narrow, round_to, widen
 from blockscale.simd.vector.memory import (
     Ptr,
     address,
+    embedded,
     fence,
     gather,
     load,
@@ -40,12 +44,13 @@ from blockscale.simd.vector.memory import (
     vectors,
 )
 from blockscale.simd.vector.products import (
-    dot_bf16_pairs,
     ByteDot,
+    dot_bf16_pairs,
     narrow_to_bf16_pair,
     prefers_signed_bytes,
 )
 from blockscale.simd.vector.shuffles import (
+    extreme_lane,
     fold,
     lane,
     lanes_of,

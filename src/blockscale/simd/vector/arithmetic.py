@@ -6,6 +6,7 @@ from blockscale.simd.vector.bridge import traced
 from blockscale.simd.vector.values import (
     F32,
     I32,
+    I64,
     Element,
     Vec,
     VecLike,
@@ -112,6 +113,23 @@ def is_finite(v: Vec) -> Vec:
 @traced
 def any_lane(mask: Vec) -> Vec:
     return Vec(mask.element, 0, call_llvm(f"llvm.vector.reduce.or.{mask.suffix}", ir.IntType(1), mask.value))
+
+
+def lane_bits(mask: Vec) -> Vec:
+    """An int64 with a bit for each lane."""
+    bits = building.builder.bitcast(mask.value, ir.IntType(mask.lanes))
+    return Vec(I64, 0, building.builder.zext(bits, I64.llvm))
+
+
+def trailing_zeros(v: Vec) -> Vec:
+    """Of a number that is not 0."""
+    return v.like(call_llvm(f"llvm.cttz.{v.suffix}", v.value.type, v.value, ir.IntType(1)(1)))
+
+
+def add_saturating(a: VecLike, b: VecLike) -> Vec:
+    """Of unsigned integers."""
+    a, b = alike(a, b)
+    return a.like(call_llvm(f"llvm.uadd.sat.{a.suffix}", a.value.type, a.value, b.value))
 
 
 @traced

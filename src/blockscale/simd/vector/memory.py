@@ -136,16 +136,21 @@ def gather(p: Ptr, stride: VecLike, count: VecLike) -> Vec:
     return widen(v, p.element) if p.element in (F16, BF16) else v
 
 
-def take(table: np.ndarray, index: Vec) -> Vec:
-    """From a table of int32 that becomes part of the kernel. Each index must be within it."""
-    content, module = table.astype("<i4", casting="equiv").tobytes(), building.builder.module
+def embedded(table: np.ndarray) -> Ptr:
+    """A table that becomes part of the kernel."""
+    content, module = table.tobytes(), building.builder.module
     name = f"table.{hashlib.sha256(content).hexdigest()[:16]}"
     if (held := module.globals.get(name)) is None:
         held = ir.GlobalVariable(module, ir.ArrayType(U8.llvm, len(content)), name)
         held.initializer, held.global_constant = ir.Constant(held.value_type, bytearray(content)), True
         held.linkage, held.align = "linkonce_odr", 64
+    return Ptr(Element(table.dtype.kind, 8 * table.itemsize), 0, building.builder.bitcast(held, _BYTES))
+
+
+def take(table: np.ndarray, index: Vec) -> Vec:
+    """From a table of int32. Each index must be within it."""
     builder, result = building.builder, constant(0, I32, index.lanes).value
-    start = builder.bitcast(held, I32.llvm.as_pointer())
+    start = builder.bitcast(embedded(table.astype("<i4", casting="equiv")).value, I32.llvm.as_pointer())
     if instruction := _GATHERS.get(building.isa.name):
         wanted = (lane_numbers(index.lanes) >= 0) if index.lanes == 16 else constant(-1, I32, index.lanes)
         size = constant(4, I32 if index.lanes == 16 else U8, 0)

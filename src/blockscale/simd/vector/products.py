@@ -59,7 +59,9 @@ class ByteDot:
 
 def _pair_products(w: Vec, x: Vec) -> Vec:
     lanes = w.lanes // 2
-    return Vec(I16, lanes, call_llvm(_MULTIPLY_BYTES[building.isa.name], llvm_type(I16, lanes), w.value, x.value))
+    return Vec(
+        I16, lanes, call_llvm(_MULTIPLY_BYTES[building.isa.name], llvm_type(I16, lanes), w.value, x.value)
+    )
 
 
 def _dot_on_x86(total: Vec, w: Vec, x: Vec) -> Vec:

@@ -1,6 +1,7 @@
 """Operations across lanes."""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import Literal
 
 from blockscale.simd.vector.arithmetic import maximum, where
 from blockscale.simd.vector.bridge import traced
@@ -41,6 +42,11 @@ def max_lane(v: Vec) -> Vec:
     return fold(v, maximum)
 
 
+def extreme_lane(v: Vec, which: Literal["min", "max"]) -> Vec:
+    """Of unsigned integers, for which some CPUs have an instruction."""
+    return Vec(v.element, 0, call_llvm(f"llvm.vector.reduce.u{which}.{v.suffix}", v.element.llvm, v.value))
+
+
 def transpose(rows: Sequence[Vec]) -> list[Vec]:
     """Transpose a square. The first two rounds stay inside 128 bits, where shuffles are cheapest."""
     n = len(rows)
@@ -72,8 +78,9 @@ _BYTE_SHUFFLES = {
 
 
 def lookup(table: Sequence[int], index: Vec) -> Vec:
-    """`table[index]` for one register of bytes, and a table of 2, 4, 8 or 16."""
-    if instruction := _BYTE_SHUFFLES.get(building.isa.name):
+    """`table[index]` for a register of bytes, and a table of 2, 4, 8 or 16."""
+    if building.isa.name in _BYTE_SHUFFLES:
+        instruction = _BYTE_SHUFFLES["avx2" if index.lanes == 32 else building.isa.name]
         repeated = constant(list(table) * (index.lanes // len(table)), U8, index.lanes)
         return repeated.like(call_llvm(instruction, repeated.value.type, repeated.value, index.value))
     choices, bit = [constant(entry, U8, index.lanes) for entry in table], 1

@@ -20,6 +20,7 @@ from blockscale.writing.ray.parcels import Packer, fetch, unpack
 
 # A task costs Ray milliseconds, as much as a whole slab, so it takes as many as fill this time.
 _TASK_SECONDS, _LARGEST_BATCH = 0.5, 256
+_MOST_TASKS_A_SECOND = 200  # in a large cluster they grow, or the driver could not keep up
 _TASKS_PER_CPU = 4
 _RETRIES = 10
 _RECOUNT_SECONDS, _CANCEL_SECONDS = 5.0, 30.0
@@ -96,7 +97,8 @@ class RayTasks:
                 yield from done.outcomes
                 if done.error:
                     raise done.error
-                fitting = int(len(done.outcomes) * _TASK_SECONDS / max(done.seconds, 1e-6))
+                seconds = max(_TASK_SECONDS, self._cpu_count() / _MOST_TASKS_A_SECOND)
+                fitting = int(len(done.outcomes) * seconds / max(done.seconds, 1e-6))
                 self._batch_sizes[kind] = max(1, min(fitting, 4 * len(done.outcomes), _LARGEST_BATCH))
         except BlockscaleError:
             self._blame_an_unfit_node()
