@@ -10,6 +10,7 @@ import numpy as np
 from blockscale.backends.choice import GPU_HINT
 from blockscale.backends.device import Device
 from blockscale.calibration.fitting.moments import Moments
+from blockscale.calibration.fitting.problems import tokens_to_keep
 from blockscale.calibration.sizing.survey import MIDDLE_SPANS, PROBE_TOKENS
 from blockscale.files.model import Model
 from blockscale.models.architecture import network_for
@@ -17,7 +18,7 @@ from blockscale.models.ops import Parameter
 from blockscale.models.structure import Structure
 
 # Roughly as seen on SmolLM2-135M, in forward passes at the rate of a float32 matmul.
-_PASSES_TO_FIT, _PASSES_TO_WRITE, _TOKENS_TO_SURVEY = 9.0, 4.0, 100_000
+_PASSES_TO_FIT, _PASSES_TO_WRITE, _TOKENS_TO_SURVEY = 6.0, 3.0, 80_000
 _BASE_BYTES = 300e6
 _STREAMS_PER_SPAN = 8
 _SQUARES_AT_ONCE = 3  # a matrix's moments, their damped copy, and its factor. A survey has two factors
@@ -37,7 +38,8 @@ def estimate(
         by_layer[trace.sublayer.layer] += _count(trace.matrices)
     head, widest = _count(structure.head.matrices), _widest_input(structure)
     streams = 3 * tokens + surveys * 2 * PROBE_TOKENS * _STREAMS_PER_SPAN * (MIDDLE_SPANS + 2)
-    working = max(6 * max(by_layer.values()) + 16 * widest**2, 4 * head)
+    kept = tokens * (tokens <= tokens_to_keep(widest, device.limits))
+    working = max(6 * max(by_layer.values()) + 4 * widest * (4 * widest + kept), 4 * head)
     copy = writes_text * (by_layer.total() + head)
     return seconds, _BASE_BYTES + max(4 * streams * structure.width + working, copy)
 

@@ -73,6 +73,11 @@ class Streams:
         """The same in place. The observer hears of the tokens that are done."""
         self.arrays = self._run(trace, watchers, self.arrays, observer or Observer())
 
+    def finish(self, trace: Trace, known: Mapping[Node, Array]) -> None:
+        """`advance`, where some of the trace's values are known for all tokens."""
+        extended = replace(self, arrays=[*self.arrays, *known.values()])
+        self.arrays = extended._run(trace.given(*known), {}, self.arrays, Observer())
+
     def watch(self, trace: Trace, watchers: Mapping[Node, Watcher]) -> None:
         self.after(replace(trace, outputs=()), watchers)
 

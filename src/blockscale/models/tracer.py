@@ -79,6 +79,17 @@ class Trace:
                 needed.update(node.operands)
         return replace(self, nodes=tuple(node for node in self.nodes if node in needed), outputs=outputs)
 
+    def given(self, *values: Node) -> "Trace":
+        """With these as further inputs, and without the calls that only served to make them."""
+        new = {value: Node("input", (), value.shape) for value in values}
+        inputs, nodes = (*self.inputs, *new.values()), []
+        for node in (node for node in self.nodes if node not in values):
+            arguments = tuple(new.get(own, own) if isinstance(own, Node) else own for own in node.arguments)
+            new[node] = replace(node, arguments=arguments, routing=node.routing and new[node.routing])
+            nodes.append(new[node])
+        outputs = (new.get(output, output) for output in self.outputs)
+        return replace(self, inputs=inputs, nodes=tuple(nodes)).giving(*outputs)
+
     def starting_from(self, value: Node) -> "Trace":
         """All that comes after this value, which must be all that it reads."""
         return replace(

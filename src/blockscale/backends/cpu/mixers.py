@@ -25,10 +25,12 @@ def _turns(g: Graph, rotation: Rotation, back: int = 0) -> np.ndarray:
     if (rotation, back) not in g.shared:
         signed = np.stack([-rotation.frequencies, rotation.frequencies], int(rotation.neighbours)).ravel()
         g.shared[rotation, back] = turns = np.empty((g.tokens, 2, len(signed)), np.float32)
-        positions = g.places[:, 1:]
+        positions, filled = g.places[:, 1:], np.full((g.tokens, 1), -1)
 
         def fill() -> None:
-            angles = (positions - back) * signed
+            if g.tokens > 1 and np.array_equal(positions, filled):  # as for each chunk of a text
+                return
+            angles, filled[:] = (positions - back) * signed, positions
             turns[:, 0], turns[:, 1] = np.cos(angles) * rotation.gain, np.sin(angles) * rotation.gain
 
         g.preparations.append(fill)

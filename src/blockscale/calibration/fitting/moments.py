@@ -1,6 +1,7 @@
 """What calibration learns of a matrix's inputs: their second moments, and their bearing on a miss."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -10,6 +11,7 @@ from blockscale.backends.device import Algebra
 from blockscale.models.tracer import Node
 
 _LARGEST_ENERGY = 1e30
+_SMALLEST_BLOCK = 128
 _FULL_WEIGHT_UP_TO = 4  # times the median token's energy
 _WILDEST_MISS = 1e4  # times the median energy; one such token would decide the whole correction
 
@@ -93,13 +95,32 @@ class Moments:
     def totals(self) -> tuple[Array, Array | None]:
         """Once some tokens have been added."""
         self._multiply()
-        return self._sums[0], self._sums[1] if len(self._sums) > 1 else None
+        squares, *bearing = self._sums
+        for rows, columns in _upper_blocks(len(squares)):
+            if rows != columns:
+                squares[columns, rows] = squares[rows, columns].T
+        return squares, bearing[0] if bearing else None
 
     def _multiply(self) -> None:
         parts, self._waiting = [namespace(own[0]).concat(own) for own in zip(*self._waiting, strict=True)], []
-        for number, part in enumerate(parts):
-            term = self.algebra.product(parts[0].T, part)
-            if number < len(self._sums):
-                self._sums[number] += term
-            else:
-                self._sums.append(term)
+        if not parts:
+            return
+        x, xp = parts[0], namespace(parts[0])
+        self._sums = self._sums or [
+            xp.zeros((x.shape[1], part.shape[1]), dtype=xp.float32, device=x.device) for part in parts
+        ]
+        for rows, columns in _upper_blocks(x.shape[1]):
+            self._sums[0][rows, columns] += self.algebra.product(x[:, rows].T, x[:, columns])
+        for miss in parts[1:]:
+            self._sums[1] += self.algebra.product(x.T, miss)
+
+
+def _upper_blocks(size: int, first: int = 0, halvings: int = 3) -> Iterator[tuple[slice, slice]]:
+    """They cover a square's diagonal and all above it, in little more than half its area."""
+    if not halvings or size < 2 * _SMALLEST_BLOCK:
+        yield slice(first, first + size), slice(first, first + size)
+        return
+    half = size // 2 // 16 * 16
+    yield slice(first, first + half), slice(first + half, first + size)
+    yield from _upper_blocks(half, first, halvings - 1)
+    yield from _upper_blocks(size - half, first + half, halvings - 1)

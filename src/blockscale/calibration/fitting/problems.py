@@ -6,10 +6,12 @@ the original model. So it also makes up for some of the error before it.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from blockscale.array_api import Array, on_host
+from blockscale.backends.device import Limits
 from blockscale.calibration.fitting.moments import ExpertEnergies, Moments
 from blockscale.calibration.fitting.rounding import Hessian, floored, set_diagonal
 from blockscale.evaluation.layerwise import Streams
@@ -31,18 +33,25 @@ class Problem:
     shift: Array | None = None
 
 
+class Original(NamedTuple):
+    """The original model's streams around a sublayer."""
+
+    before: Streams
+    after: Streams
+
+
 def stages(
-    trace: Trace, streams: Streams, before: Streams | None = None, after: Streams | None = None
+    trace: Trace, streams: Streams, original: Original | None = None, known: dict[Node, Array] | None = None
 ) -> Iterator[list[Problem]]:
     """Each stage is measured when it is asked for, with the weights as the caller has left them.
 
-    `before` and `after` are the original model's streams around the sublayer.
+    `known` gets the inputs of the last matrices where there is room, so that they need not be made again.
     """
     for value in dict.fromkeys(value.unspread for value in trace.readers):
         if value.routing:
             yield from _routed_stages(trace, value, streams)
         else:
-            yield from _stages_of(trace, value, streams, before, after)
+            yield from _stages_of(trace, value, streams, original, {} if known is None else known)
 
 
 def head_problem(streams: Streams, original: Streams | None = None) -> Problem:
@@ -55,21 +64,32 @@ def head_problem(streams: Streams, original: Streams | None = None) -> Problem:
     return Problem(matrix.name, 0, hessian, transform=transform)
 
 
+def tokens_to_keep(columns: int, limits: Limits) -> int:
+    """Inputs that take no more than two of their Hessians, or than experts' Hessians may."""
+    return max(2 * columns, limits.moment_bytes // (4 * columns))
+
+
 def _stages_of(
-    trace: Trace, value: Node, streams: Streams, before: Streams | None, after: Streams | None
+    trace: Trace, value: Node, streams: Streams, original: Original | None, known: dict[Node, Array]
 ) -> Iterator[list[Problem]]:
     """The matrices that read a value, then the experts that it is spread to."""
     names, making = [matrix.name for matrix in trace.readers.get(value, [])], trace.giving(value)
-    if after and (updated := _stream_updated_from(trace, value)):
-        moments, (place, factor) = Moments(streams.runner.device.algebra), updated
+    if original and (updated := _stream_updated_from(trace, value)):
+        device, (place, factor), (columns,) = streams.runner.device, updated, value.shape
+        moments = Moments(device.algebra)
+        if making.matrices and streams.chunks.size <= tokens_to_keep(columns, device.limits):
+            known[value] = device.stream((*streams.chunks.shape, columns))
         for batch, (x, result) in streams.batches(trace.giving(value, trace.outputs[place])):
             with np.errstate(all="ignore"):
-                moments.add(x, (after.values(batch)[place] - result) / factor)
+                moments.add(x, (original.after.values(batch)[place] - result) / factor)
+            if value in known:
+                known[value][batch] = x.reshape(known[value][batch].shape)
         hessian, shift = _solved(moments)
         del moments
         yield [Problem(names[0], 0, hessian, shift=shift)]
     else:  # the original inputs can be had again only where no matrix, which is rounded by now, made them
-        hessian, transform = _solved(_moments(making, streams, None if making.matrices else before))
+        before = original.before if original and not making.matrices else None
+        hessian, transform = _solved(_moments(making, streams, before))
         yield [Problem(name, 0, hessian, transform=transform) for name in names]
     for spread in (own for own in trace.readers if own is not value and own.unspread is value):
         yield _spread_problems(trace, spread, streams, hessian)

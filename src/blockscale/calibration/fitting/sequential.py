@@ -5,22 +5,23 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any
 
 import numpy as np
 
+from blockscale.array_api import Array
 from blockscale.backends.device import Device
 from blockscale.backends.runner import Runner
 from blockscale.calibration.fitting.folding import check_parameters, run_and_fold
-from blockscale.calibration.fitting.problems import Problem, head_problem, stages
+from blockscale.calibration.fitting.problems import Original, Problem, head_problem, stages
 from blockscale.calibration.fitting.solving import solve
 from blockscale.calibration.store import FittedTensor, Store
 from blockscale.evaluation.layerwise import Streams, walk
 from blockscale.executor import Executor
 from blockscale.files.model import LazyTensor, Model
 from blockscale.formats import F32, BlockFormat, FloatFormat
-from blockscale.models.tracer import Trace
+from blockscale.models.tracer import Node, Trace
 from blockscale.planning.narrowed import Narrowed
 from blockscale.planning.plan import PlannedTensor
 from blockscale.planning.tensor_scales import measure_scales
@@ -96,16 +97,24 @@ class Fitter:
         return original, quantized
 
     def _sublayer(self, unit: str, trace: Trace, original: Streams, quantized: Streams) -> None:
+        known: dict[Node, Array] = {}
+
         def pose() -> tuple[Iterable[list[Problem]], list[str]]:
             before = replace(original)
             after, changed = run_and_fold(trace, before, self._may_fold)
             original.arrays = after.arrays
-            return stages(trace, quantized, before, after), changed
+            # Norms and biases first, so that all that is measured is made with them as they are stored.
+            vectors = (name for name in changed if all(name != matrix.name for matrix in trace.matrices))
+            first = [problem for name in vectors for problem in self._plain_problems(name)]
+            return chain([first], stages(trace, quantized, Original(before, after), known)), changed
 
         if self._finished(unit):
             original.advance(trace)
         self._unit(unit, pose)
-        quantized.advance(trace)
+        quantized.finish(trace, known)
+
+    def _plain_problems(self, name: str) -> list[Problem]:
+        return [Problem(name, matrix) for matrix in range(self.planned[name].matrices)]
 
     def _may_fold(self, names: Collection[str]) -> bool:
         """Not if it would round the codes of a tensor that keeps its type a second time."""
@@ -129,7 +138,7 @@ class Fitter:
             for stage in problems:
                 solve_stage([p for p in stage if self._awaits_rounding(p.name) or p.name in others], True)
             for name in (name for name in others if name not in record["errors"]):
-                solve_stage([Problem(name, matrix) for matrix in range(self.planned[name].matrices)], False)
+                solve_stage(self._plain_problems(name), False)
             self.store.finish(unit, record, self._tensors_of(record))
         self._take(record)
 
