@@ -17,7 +17,7 @@ from blockscale.formats import FLOAT_FORMATS, Q4_0_ROCMFP4, Q4_0_ROCMFP4_FAST
 from blockscale.formats.microscaling import MXFP8_E4M3, MXFP8_E5M2, e8m0_rule
 from blockscale.kernels.codecs.decode import decoder
 from blockscale.kernels.codecs.encode import encoder
-from blockscale.kernels.mx import STRIP, TILE_ROWS
+from blockscale.kernels.mx import SMALL_TILE
 from blockscale.kernels.mx.quantize import quantizer
 from blockscale.kernels.mx.scales import scale_mover
 from blockscale.kernels.mx.transpose import transposer
@@ -33,7 +33,7 @@ _MXFP8, _ROCMFP4 = (MXFP8_E4M3, MXFP8_E5M2), (Q4_0_ROCMFP4, Q4_0_ROCMFP4_FAST)
 # A builder's name is also its C type and its field of `path`, which holds these variants in this order.
 _VARIANTS: dict[Callable[..., Any], list[tuple[Any, ...]]] = {
     quantizer: list(product(FLOAT_FORMATS, _MXFP8)),
-    transposer: list(product(FLOAT_FORMATS, _MXFP8)),
+    transposer: [(*types, *SMALL_TILE) for types in product(FLOAT_FORMATS, _MXFP8)],
     scale_mover: [()],
     encoder: list(product(_ROCMFP4, (False, True), (False,))),
     decoder: list(product(_ROCMFP4)),
@@ -104,7 +104,7 @@ def _object_file(build: Builder, isa: Isa, symbol: str) -> bytes:
 def _kernel_table(isas: list[Isa]) -> str:
     rules = ", ".join(_braced(*e8m0_rule("rceil", fmt.element)) for fmt in _MXFP8)
     lines = [
-        f"enum {{ TILE_ROWS = {TILE_ROWS}, STRIP = {STRIP} }};",
+        f"enum {{ TILE_ROWS = {SMALL_TILE[0]}, STRIP = {SMALL_TILE[1]} }};",
         f"static const scale_rule SCALE_RULES[] = {_braced(rules)};",
         f"static const int ROCMFP4_BLOCK_BYTES[] = {_braced(*(fmt.block_bytes for fmt in _ROCMFP4))};",
     ]

@@ -25,11 +25,11 @@ from blockscale.simd.vector import (
     Vec,
     compiled,
     convert,
-    lanes_of,
+    joined,
     minimum,
     native_lanes,
+    parted,
     round_to,
-    shuffle,
     sqrt,
     stack,
     traced,
@@ -51,14 +51,7 @@ def _wide_room(element: Element) -> Ptr:
     return stack(32, element, 2 * native_lanes())
 
 
-@traced
-def _joined(first: Vec, second: Vec) -> Vec:
-    return shuffle(first, second, range(2 * first.lanes))
-
-
-@traced
-def _halves(wide: Vec) -> tuple[Vec, Vec]:
-    return lanes_of(wide, 0, wide.lanes // 2), lanes_of(wide, wide.lanes // 2, wide.lanes // 2)
+_joined, _halves = traced(lambda *two: joined(two)), traced(lambda wide: parted(wide, 2))
 
 
 @compiled

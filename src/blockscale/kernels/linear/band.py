@@ -21,7 +21,6 @@ from blockscale.simd.vector import (
     ByteDot,
     Ptr,
     Vec,
-    VecLike,
     bitcast,
     building,
     compiled,
@@ -117,7 +116,7 @@ class _Groups:
         return bitcast(codec.valid_scale(tile, group)[term - self.quads], U32)
 
     def _add(
-        self, sums: Ptr, term: Callable[[int, int], Vec], records: Ptr, tokens: int, half: VecLike
+        self, sums: Ptr, term: Callable[[int, int], Vec], records: Ptr, tokens: int, half: Vec | int
     ) -> None:
         """A group of 16 is in one `half` of its record. The steps run in the order in which they stand."""
         fmt, tiles = self.fmt, range(ROW_TILES)

@@ -27,8 +27,38 @@ from blockscale.simd.vector import (
 )
 
 
-def block_multiplier(types: Types, base_m: int, base_n: int, b_in_place: bool) -> Callable[..., None]:
-    """Compiled `multiply(a, b, words, rows, columns, partial, result)`.
+def fitted_multiplier(
+    types: Types, base: tuple[int, int], b_in_place: bool, shape: tuple[int, int] | None
+) -> Callable[..., None]:
+    """Where the result's shape is fixed, the blocks at its edges are compiled no larger than they are."""
+    (base_m, base_n), lanes = base, native_lanes()
+    last_m, last_n = (shape[0] % base_m, -(-(shape[1] % base_n) // lanes) * lanes) if shape else base
+
+    def of_height(rows: int) -> Callable[..., None]:
+        return _either(lambda columns: _block_multiplier(types, rows, columns, b_in_place), base_n, last_n, 1)
+
+    return _either(of_height, base_m, last_m, 0)
+
+
+def _either(
+    build: Callable[[int], Callable[..., None]], size: int, last: int, axis: int
+) -> Callable[..., None]:
+    if last in (0, size):
+        return build(size)
+    usual, smaller = build(size), build(last)
+
+    @compiled
+    def multiply(a: tuple, b: tuple, words: int, extent: tuple, partial: tuple, result: tuple) -> None:
+        if extent[axis] <= last:
+            smaller(a, b, words, extent, partial, result)
+        else:
+            usual(a, b, words, extent, partial, result)
+
+    return multiply
+
+
+def _block_multiplier(types: Types, base_m: int, base_n: int, b_in_place: bool) -> Callable[..., None]:
+    """Compiled `multiply(a, b, words, (rows, columns), partial, result)`.
 
     `a` is a pointer, a row stride and a word stride; `b` a pointer and a word stride. `partial` is the
     sums of the earlier blocks along K: a pointer, and whether there are any, and whether more follow.
@@ -94,10 +124,8 @@ def block_multiplier(types: Types, base_m: int, base_n: int, b_in_place: bool) -
                 prefetch(start + (i * stride + j))
 
     @compiled
-    def multiply(
-        a: tuple, b: tuple, words: int, rows: int, columns: int, partial: tuple, result: tuple
-    ) -> None:
-        sums = stack(count)
+    def multiply(a: tuple, b: tuple, words: int, extent: tuple, partial: tuple, result: tuple) -> None:
+        sums, (rows, columns) = stack(count), extent
         earlier, has_earlier, has_later = partial
         out, stride, bias, has_bias, is_large = result
         if has_earlier or has_later:

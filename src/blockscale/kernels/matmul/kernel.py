@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from blockscale.kernels.matmul.block import block_multiplier
+from blockscale.kernels.matmul.block import fitted_multiplier
 from blockscale.kernels.matmul.pack import Source, a_packer, b_packer
 from blockscale.kernels.matmul.problem import MAX_PANELS, ROW_PADDING, Record, Types, scratch_words
 from blockscale.simd.vector import (
@@ -69,7 +69,8 @@ def multiplication(
     b_type, out_type = ELEMENTS[types.b.dtype] if b_in_place else F32, ELEMENTS[types.out]
     resident_a = _panel_keeper(a_packer(types.a, k_per_word))
     resident_b = _panel_keeper(b_packer(types.b, k_per_word, base_n))
-    multiply_block = block_multiplier(types, base_m, base_n, b_in_place)
+    fixed = Record(*constants) if len(constants) == len(Record._fields) else None
+    multiply_block = fitted_multiplier(types, base, b_in_place, fixed and (fixed.m, fixed.n))
 
     @traced
     def numbers(memory: Ptr) -> list[Any]:
@@ -113,8 +114,7 @@ def multiplication(
                         (left + i * a_row, a_row, a_word),
                         (right + j * b_column, b_word),
                         used_words,
-                        minimum(base_m, rows - i),
-                        minimum(base_n, columns - j),
+                        (minimum(base_m, rows - i), minimum(base_n, columns - j)),
                         (partials + (i * t.step_n * base_n + j * base_m), index > 0, index + 1 < steps),
                         (
                             corner,
@@ -161,7 +161,7 @@ def multiplication(
                         return
                     multiply_panels(t, buffers, rooms, top + row, rows, left + column, columns)
 
-    workers = constants[Record._fields.index("workers")] if len(constants) == len(Record._fields) else 0
+    workers = fixed.workers if fixed else 0
 
     @unroll_loops
     def multiply(

@@ -25,6 +25,7 @@ from blockscale.simd.vector import (
     minimum,
     native_lanes,
     pointer,
+    prefetch,
     splat,
     store,
     traced,
@@ -127,6 +128,8 @@ def b_packer(operand: Operand, k_per_word: int, base_n: int) -> Callable[..., No
     lanes = native_lanes()
     run = lanes * k_per_word
     read, read_square = _readers(operand, k_per_word)
+    # Rows along K that are copied side by side. One alone would put all its stores in one cache set.
+    together, item_bytes = 4 * k_per_word, 4 if operand.dtype == "float32" else 2
 
     @traced
     def move_line(source: Source, column: Vec, k: Vec, count: Vec | None, k_left: Vec, line: Ptr) -> None:
@@ -138,12 +141,22 @@ def b_packer(operand: Operand, k_per_word: int, base_n: int) -> Callable[..., No
         source: Source, column: int, columns: int, k: int, terms: int, base_k: int, packed: Ptr
     ) -> None:
         whole, words = columns - columns % base_n, base_k // k_per_word
-        for j in range(0, terms, k_per_word):
-            line = packed + j // k_per_word * base_n
+        for first in range(0, terms, together):
+            end = minimum(first + together, terms)
             for i in range(0, whole, base_n):
-                move_line(source, column + i, k + j, None, terms - j, line + i * words)
-            if whole < columns:
-                move_line(source, column + whole, k + j, columns - whole, terms - j, line + whole * words)
+                for j in range(first, end, k_per_word):
+                    prefetch(source[0] + ((k + j + together) * source[1] + column + i) * item_bytes)
+                    move_line(
+                        source,
+                        column + i,
+                        k + j,
+                        None,
+                        terms - j,
+                        packed + (j // k_per_word * base_n + i * words),
+                    )
+            for j in range(first, end if whole < columns else 0, k_per_word):
+                line = packed + (j // k_per_word * base_n + whole * words)
+                move_line(source, column + whole, k + j, columns - whole, terms - j, line)
 
     @traced
     def move_square(source: Source, column: Vec, k: Vec, count: Vec | None, columns: Vec, line: Ptr) -> None:

@@ -115,7 +115,7 @@ def default_plan(m: int, n: int, k: int, types: Types, isa: Isa, threads: int) -
     step_m = 1024 // base_m
     a_in_place, b_in_place = types.can_read_in_place(isa)
     a_in_place &= types.a.along_k or m * k <= 4096
-    b_in_place &= m <= base_m or (types.b.dtype == "float32" and 4 * n * k <= cache_bytes(1))
+    b_in_place &= m <= base_m or (types.b.dtype == "float32" and 4 * n * k <= 2 * cache_bytes(1))
     core_m, core_n = split_among_cores(m, n, k, base_m, base_n, threads)
     return Plan(
         base_m=base_m,

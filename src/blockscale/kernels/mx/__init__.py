@@ -2,4 +2,6 @@
 
 BLOCK = 32  # rows that share a column-wise scale
 STRIP = 512  # columns that are worked on together; a multiple of 128
-TILE_ROWS = 128  # rows that are transposed together; a multiple of 64
+# Rows and columns that are transposed together, a byte each on the stack: multiples of 64 and of 128.
+TILE = 256, 1024
+SMALL_TILE = 128, 512  # a quarter slower, for callers whose stack may be small

@@ -29,31 +29,31 @@ from blockscale.simd.vector import (
     traced,
 )
 
-TERM_WORDS = 2 * STRIP
+_TERM_WORDS = 2 * STRIP
 
 
 def four_row_encoder(pieces: Pieces) -> tuple[Callable[..., None], Callable[..., tuple[Vec, ...]]]:
     """`prepare(scales, count, terms)` for a strip, then `encode(x, stride, scales, terms)` for its pieces.
 
-    `terms` has room for TERM_WORDS 16-bit words.
+    `terms` has two 16-bit words for each column.
     """
     width, is_quick = pieces.width, pieces.is_quick
 
     @traced
     def prepare_piece(scales: Ptr, terms: Ptr) -> None:
         for i, term in enumerate(pieces.quick_terms(convert(load(scales, width), I16))):
-            store(terms + i * STRIP, term)
+            store(terms + i * width, term)
 
     @compiled
     def prepare(scales: Ptr, count: int, terms: Ptr) -> None:
         if is_quick:
             for i in range(0, count, width):
-                prepare_piece(scales + i, terms + i)
+                prepare_piece(scales + i, terms + 2 * i)
 
     @traced
     def encode_quickly(x: Ptr, stride: Vec, terms: Ptr) -> tuple[list[Vec], Vec]:
         rows = [x + row * stride for row in range(4)]
-        codes, doubt = pieces.quick_codes(rows, load(terms, width), load(terms + STRIP, width))
+        codes, doubt = pieces.quick_codes(rows, load(terms, width), load(terms + width, width))
         return codes, any_lane(doubt)
 
     @traced
@@ -105,7 +105,7 @@ def column_quantizer(pieces: Pieces) -> Callable[..., None]:
         layout: ScaleStrides,
     ) -> None:
         """One block in each of `count` columns, at most a strip. `payload` may be null."""
-        peaks, scales, terms = stack(STRIP, word, 0), stack(STRIP, U8, 0), stack(TERM_WORDS, I16, 0)
+        peaks, scales, terms = stack(STRIP, word, 0), stack(STRIP, U8, 0), stack(_TERM_WORDS, I16, 0)
         for i in range(0, count, width):
             store(peaks + i, splat(0, word, width))
         for row in range(top, top + BLOCK, 4):
@@ -126,6 +126,6 @@ def column_quantizer(pieces: Pieces) -> Callable[..., None]:
             for row in range(top, top + BLOCK, 4):
                 for i in range(0, count, width):
                     at = row * columns + left + i
-                    store_rows(payload, at, columns, encode(x + at, columns, scales + i, terms + i))
+                    store_rows(payload, at, columns, encode(x + at, columns, scales + i, terms + 2 * i))
 
     return quantize_columns

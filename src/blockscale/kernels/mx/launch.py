@@ -7,7 +7,7 @@ import numpy as np
 
 from blockscale.formats import FLOAT_FORMATS
 from blockscale.formats.microscaling import MicroFormat, ScaleLayout, ScaleRule, scale_layout, scale_values
-from blockscale.kernels.mx import BLOCK, STRIP, TILE_ROWS
+from blockscale.kernels.mx import BLOCK, TILE
 from blockscale.simd.buffers import address_of
 from blockscale.simd.cache import load_kernel
 from blockscale.simd.pool import parallel
@@ -39,8 +39,8 @@ def quantize(
 
 def cast_transpose(x: np.ndarray, fmt: MicroFormat, scales: np.ndarray, out: np.ndarray) -> None:
     rows, columns = x.shape
-    tiles = -(-rows // TILE_ROWS) * -(-columns // STRIP)
-    kernel = load_kernel("kernels.mx.transpose:transposer", _FLOATS[x.dtype], fmt)
+    tiles = -(-rows // TILE[0]) * -(-columns // TILE[1])
+    kernel = load_kernel("kernels.mx.transpose:transposer", _FLOATS[x.dtype], fmt, *TILE)
     arguments = x.ctypes.data, rows, columns, scales.ctypes.data, scales.shape[1], out.ctypes.data
     parallel(kernel, tiles, *arguments, grain=-(-_GRAIN_VALUES * tiles // x.size))
 

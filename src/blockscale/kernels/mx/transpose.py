@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 from blockscale.formats import FloatFormat
 from blockscale.formats.microscaling import MicroFormat
-from blockscale.kernels.mx import BLOCK, STRIP, TILE_ROWS
-from blockscale.kernels.mx.columns import TERM_WORDS, four_row_encoder, prefetch_rows
+from blockscale.kernels.mx import BLOCK
+from blockscale.kernels.mx.columns import four_row_encoder, prefetch_rows
 from blockscale.kernels.mx.pieces import Pieces
 from blockscale.simd.vector import (
     I16,
@@ -33,17 +33,18 @@ from blockscale.simd.vector import (
     transpose,
 )
 
-_PITCH = STRIP + 16  # words; the extra line spreads a column of them over the cache's sets
-_TILE_WORDS = _PITCH * TILE_ROWS // 4
 _PREFETCH_ROWS = 8
 _STREAM_BYTES = 2**22
 
 
-def transposer(source_format: FloatFormat, fmt: MicroFormat) -> Callable[..., None]:
+def transposer(
+    source_format: FloatFormat, fmt: MicroFormat, tile_rows: int, strip: int
+) -> Callable[..., None]:
     pieces = Pieces(source_format, fmt)
     prepare, encode = four_row_encoder(pieces)
     source_type, width, lanes, block_words = pieces.source, pieces.width, native_lanes(), BLOCK // 4
-    line_words = lanes * TILE_ROWS // 4
+    pitch = strip + 16  # words; the extra line spreads a column of them over the cache's sets
+    line_words, tile_words, term_words = lanes * tile_rows // 4, pitch * tile_rows // 4, 2 * strip
 
     @traced
     def pack(codes: tuple[Vec, ...], words: Ptr) -> None:
@@ -56,17 +57,17 @@ def transposer(source_format: FloatFormat, fmt: MicroFormat) -> Callable[..., No
 
     @traced
     def transpose_square(words: Ptr, lines: Ptr) -> None:
-        for i, line in enumerate(transpose([load(words + i * _PITCH) for i in range(lanes)])):
-            store(lines + i * (TILE_ROWS // 4), line)
+        for i, line in enumerate(transpose([load(words + i * pitch) for i in range(lanes)])):
+            store(lines + i * (tile_rows // 4), line)
 
     @compiled
     def write_tile(words: Ptr, height: int, count: int, out: Ptr, stride: int, streams: bool) -> None:
         lines = stack(line_words, I32, 0)
         for column in range(0, count, lanes):
             for word in range(0, height // 4, lanes):
-                transpose_square(words + (word * _PITCH + column), lines + word)
+                transpose_square(words + (word * pitch + column), lines + word)
             for i in range(lanes):
-                line, target = lines + i * (TILE_ROWS // 4), pointer(out + (column + i) * stride, I32)
+                line, target = lines + i * (tile_rows // 4), pointer(out + (column + i) * stride, I32)
                 if streams:
                     for word in range(0, height // 4, lanes):
                         store_past_cache(target + word, load(line + word))
@@ -79,20 +80,20 @@ def transposer(source_format: FloatFormat, fmt: MicroFormat) -> Callable[..., No
     ) -> None:
         """Tiles start..stop, numbered down each strip, so that neighbours write to the same pages."""
         x = pointer(source, source_type)
-        words, terms = stack(_TILE_WORDS, I32, 0), stack(TERM_WORDS, I16, 0)
+        words, terms = stack(tile_words, I32, 0), stack(term_words, I16, 0)
         streams = rows * columns >= _STREAM_BYTES and (address(out) | rows) % 64 == 0
-        tiles_down = (rows + TILE_ROWS - 1) // TILE_ROWS
+        tiles_down = (rows + tile_rows - 1) // tile_rows
         for tile in range(start, stop):
-            top, left = tile % tiles_down * TILE_ROWS, tile // tiles_down * STRIP
-            height, count = minimum(TILE_ROWS, rows - top), minimum(STRIP, columns - left)
+            top, left = tile % tiles_down * tile_rows, tile // tiles_down * strip
+            height, count = minimum(tile_rows, rows - top), minimum(strip, columns - left)
             for row in range(0, height, 4):
                 block_scales = scales + ((top + row) // BLOCK * scale_stride + left)
                 if row % BLOCK == 0:
                     prepare(block_scales, count, terms)
-                here, packed = x + ((top + row) * columns + left), words + row // 4 * _PITCH
+                here, packed = x + ((top + row) * columns + left), words + row // 4 * pitch
                 for i in range(0, count, width):
                     prefetch_rows(here + (_PREFETCH_ROWS * columns + i), columns)
-                    pack(encode(here + i, columns, block_scales + i, terms + i), packed + i)
+                    pack(encode(here + i, columns, block_scales + i, terms + 2 * i), packed + i)
             write_tile(words, height, count, out + (left * rows + top), rows, streams)
         fence()
 

@@ -3,6 +3,7 @@
 Both take a range of units, and `found`: for each statistic, a vector for each vector of the task's width.
 """
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -18,6 +19,7 @@ from blockscale.kernels.reduce.geometry import (
     Walk,
 )
 from blockscale.simd.vector import (
+    F32,
     F64,
     INFINITY,
     U8,
@@ -25,15 +27,19 @@ from blockscale.simd.vector import (
     Ptr,
     Vec,
     address,
+    building,
     compiled,
     convert,
     fold,
     gather,
+    joined,
     lane_numbers,
+    load,
     load_first,
     maximum,
     minimum,
     native_lanes,
+    parted,
     pointer,
     prefetch,
     scatter,
@@ -92,6 +98,17 @@ class Walker(ABC):
                 store_first(out + i, v, count)
 
         self.fetch, self.put = fetch, put
+        # Vectors that a formula takes as one. An exponential alone would wait on itself at every step.
+        is_plain = working == F32 and not (walk.gathers or walk.scatters)
+        self.ways = 2 if is_plain and building.isa.name != "avx512" else 1
+
+    def side_by_side(
+        self, formula: Callable[[Vec, Found], Vec], values: list[Vec], known: Found
+    ) -> list[Vec]:
+        """The formula of each value, with the same statistics."""
+        wide = Found(**{name: joined([own] * self.ways) for name, own in vars(known).items()})
+        runs = (joined(values[i : i + self.ways]) for i in range(0, len(values), self.ways))
+        return [own for run in runs for own in parted(formula(run, wide), self.ways)]
 
     def for_one_vector(self, working: Element) -> "Walker":
         return type(self)(self.operation, self.walk, working, 1)
@@ -141,6 +158,14 @@ class AlongWalker(Walker):
                 store(pointer(found[-1], working) + i % _KEPT_TERMS, value)
             return value
 
+        @traced
+        def add_four(sums: tuple, run: Ptr, stride: Vec, i: Vec, found: tuple) -> list[Vec]:
+            values = [fetch(run, stride, i + n * lanes, None) for n in range(4)]
+            terms = self.side_by_side(sweep.term, values, self.recall(found, 0))
+            for n, term in enumerate(terms if keeps else ()):
+                store(pointer(found[-1], working) + i % _KEPT_TERMS + n * lanes, term)
+            return list(map(combine, sums, terms))
+
         combine_lanes = traced(lambda v: splat(fold(v, combine), F64))
 
         @compiled
@@ -152,10 +177,7 @@ class AlongWalker(Walker):
                 whole = stop - (stop - start) % (4 * lanes)
                 for i in range(start, whole, 4 * lanes):
                     look_ahead(run + i)
-                    s0 = combine(s0, term_at(run, stride, i, None, found))
-                    s1 = combine(s1, term_at(run, stride, i + lanes, None, found))
-                    s2 = combine(s2, term_at(run, stride, i + 2 * lanes, None, found))
-                    s3 = combine(s3, term_at(run, stride, i + 3 * lanes, None, found))
+                    s0, s1, s2, s3 = add_four((s0, s1, s2, s3), run, stride, i, found)
                 for i in range(whole, stop, lanes):
                     last_terms = term_at(run, stride, i, stop - i, found)
                     s0 = combine(s0, where(lane_numbers() < stop - i, last_terms, neutral))
@@ -168,6 +190,12 @@ class AlongWalker(Walker):
         fetch, put, operation, lanes = self.fetch, self.put, self.operation, native_lanes()
         is_affine, kept_terms, working = operation.is_affine, self.kept_terms, self.working
         mapped, factors = self.mapper(), self.slot(operation.sweeps[-1].statistic)
+        step = self.ways * lanes
+
+        @traced
+        def scale_terms(out: Ptr, stride: Vec, i: Vec, terms: Ptr, factor: Vec) -> None:
+            prefetch(out + (i + PIECE))
+            put(out, stride, i, None, load(pointer(terms, working) + i, step) * joined([factor] * self.ways))
 
         @compiled
         def apply_once(
@@ -190,7 +218,9 @@ class AlongWalker(Walker):
             if kept_terms:  # noqa: SIM102  (a branch on a lone constant is dropped before typing)
                 if record[SEGMENTS] == 1 and stop <= kept_terms:
                     stride, factor, terms = record[LANE_OUT_STRIDE], found[factors][0], found[-1]
-                    for i in range(0, whole, lanes):
+                    for i in range(0, stop - stop % step, step):
+                        scale_terms(out, stride, i, terms, factor)
+                    for i in range(stop - stop % step, whole, lanes):
                         put(out, stride, i, None, terms[i // lanes] * factor)
                     if whole < stop:
                         put(out, stride, whole, stop - whole, terms[whole // lanes] * factor)
@@ -224,11 +254,13 @@ class AcrossWalker(Walker):
             sums: Ptr, rows: tuple, stride: Vec, j: Vec, count: Vec | None, found: tuple, ahead: Vec
         ) -> None:
             """Several at once share a load and a store, and their terms overlap in the pipeline."""
-            total, known = sums[j], self.recall(found, j)
             for row in rows:
                 prefetch(row + (ahead + j * lanes))
-                total = combine(total, sweep.term(fetch(row, stride, j * lanes, count), known))
-            sums[j] = total
+            values, known = [fetch(row, stride, j * lanes, count) for row in rows], self.recall(found, j)
+            terms = (
+                self.side_by_side(sweep.term, values, known) if rows[1:] else [sweep.term(values[0], known)]
+            )
+            sums[j] = functools.reduce(combine, terms, sums[j])
 
         @compiled
         def accumulate(
@@ -270,6 +302,14 @@ class AcrossWalker(Walker):
     def applier(self) -> Callable[..., None]:
         fetch, put, operation, lanes = self.fetch, self.put, self.operation, native_lanes()
         mapped, is_affine = self.mapper(), operation.is_affine
+        ways = 1 if is_affine or operation.is_scan else self.ways
+
+        @traced
+        def apply_to_several(x: Ptr, out: Ptr, j: Vec, found: tuple) -> None:
+            each = [vars(self.recall(found, j + n)) for n in range(ways)]
+            known = Found(**{name: joined([own[name] for own in each]) for name in each[0]})
+            if operation.map and ways > 1:
+                store(out + j * lanes, operation.map(load(x + j * lanes, ways * lanes), known))
 
         @traced
         def apply_once(
@@ -283,12 +323,17 @@ class AcrossWalker(Walker):
             x: Ptr, out: Ptr, record: Ptr, width: int, first: int, last: int, found: tuple, affine: tuple
         ) -> None:
             strides, (weights, biases) = (record[LANE_STRIDE], record[LANE_OUT_STRIDE]), affine
-            ahead = _ROWS_AHEAD * record[REDUCED + 2]
+            ahead, out_ahead = _ROWS_AHEAD * record[REDUCED + 2], record[REDUCED + 3]
+            several = width // lanes // ways * ways if ways > 1 else 0
             for unit in range(first, last):
                 offset, out_offset = locate(record + REDUCED, unit)
                 row, out_row = x + offset, out + out_offset
                 line = weights[unit] if address(weights) else 1.0, biases[unit] if address(biases) else -0.0
-                for j in range(width // lanes):
+                for j in range(0, several, ways):
+                    prefetch(row + (ahead + j * lanes))
+                    prefetch(out_row + (out_ahead + j * lanes))
+                    apply_to_several(row, out_row, j, found)
+                for j in range(several, width // lanes):
                     prefetch(row + (ahead + j * lanes))
                     apply_once(row, out_row, strides, j, None, found, line)
                 if width % lanes:

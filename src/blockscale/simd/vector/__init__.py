@@ -52,10 +52,12 @@ from blockscale.simd.vector.products import (
 from blockscale.simd.vector.shuffles import (
     extreme_lane,
     fold,
+    joined,
     lane,
     lanes_of,
     lookup,
     max_lane,
+    parted,
     shuffle,
     sum_lanes,
     transpose,

@@ -24,6 +24,18 @@ def lanes_of(v: Vec, start: int, count: int) -> Vec:
     return shuffle(v, v, range(start, start + count))
 
 
+def joined(parts: Sequence[Vec]) -> Vec:
+    """One, two, four, ... vectors as one. Its operations then come side by side, and their waits overlap."""
+    if len(parts) == 1:
+        return parts[0]
+    first, second = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
+    return shuffle(first, second, range(2 * first.lanes))
+
+
+def parted(v: Vec, count: int) -> list[Vec]:
+    return [lanes_of(v, start, v.lanes // count) for start in range(0, v.lanes, v.lanes // count)]
+
+
 def fold(v: Vec, combine: Callable[[Vec, Vec], Vec]) -> Vec:
     """Combine all lanes into a scalar, by halves."""
     while v.lanes > 1:
