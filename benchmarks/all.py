@@ -1,7 +1,7 @@
 """Run the benchmarks, and write their tables and plot into the manual.
 
     python benchmarks/all.py --eval-text eval.txt --calibration-text calibration.txt \\
-        --fork BIN --llama-cpp BIN [SUITE ...]
+        --fork BIN --llama-cpp BIN --ik-llama-cpp BIN --libxsmm LIBRARY [SUITE ...]
 
 A suite's output replaces what lies between its two marks on its page. One that fails leaves that as it is.
 Each figure's target, and whether it is met, is printed but stays out of the manual.
@@ -27,6 +27,8 @@ DOCS = ROOT / "docs"
 # Each is a script here, with these arguments.
 SUITES = {
     "quantizing": "{fork}/llama-quantize",
+    "fastest": "{ik_llama_cpp} {llama_cpp}",
+    "scaling": "",
     "cluster": "",
     "calibrating": "{calibration}",
     "gpu_calibration": "--hollow",
@@ -41,6 +43,7 @@ SUITES = {
     "families": "",
     "real_families": "{fork}/llama-perplexity {eval} {calibration}",
     "compute": "",
+    "small_products": "{libxsmm}",
     "tiling_study": "",
     "microscaling": "",
 }
@@ -85,8 +88,10 @@ def parse_arguments() -> tuple[list[str], dict[str, Path]]:
         "--fork", type=Path, metavar="BIN", help="the programs of a ROCmFPX fork of llama.cpp"
     )
     parser.add_argument("--llama-cpp", type=Path, metavar="BIN", help="those of a recent stock llama.cpp")
+    parser.add_argument("--ik-llama-cpp", type=Path, metavar="BIN", help="those of ik_llama.cpp")
+    parser.add_argument("--libxsmm", type=Path, metavar="LIBRARY", help="libxsmm.so, of version 2")
     options = parser.parse_args()
-    programs = {"fork": options.fork, "llama_cpp": options.llama_cpp}
+    programs = {name: getattr(options, name) for name in ("fork", "llama_cpp", "ik_llama_cpp", "libxsmm")}
     suites = options.suites or list(SUITES)
     texts = {"eval": options.eval_text, "calibration": options.calibration_text}
     for suite in suites:
@@ -97,9 +102,7 @@ def parse_arguments() -> tuple[list[str], dict[str, Path]]:
                 parser.error(f"{suite} needs a file for --{name}-text")
         for name, folder in programs.items():
             if f"{{{name}}}" in SUITES[suite] and not folder:
-                parser.error(
-                    f"{suite} needs --{name.replace('_', '-')}, a folder of programs; or name other suites"
-                )
+                parser.error(f"{suite} needs its peer, in --{name.replace('_', '-')}; or name other suites")
     if {"inference", "families"} & {*suites} and not importlib.util.find_spec("llama_cpp"):
         parser.error("inference and families need their peer: pip install llama-cpp-python")
     return suites, texts | programs

@@ -36,7 +36,7 @@ def against_depth(text: Path) -> Iterator[tuple]:
 def against_imatrix(variants: Variants) -> Iterator[tuple]:
     run_blockscale("imatrix", variants.base, "--text", variants.text, "-o", OUT, "--force", "--chunks", 1)
     peer = variants.timed("imatrix").seconds
-    for kind, name, target in (("`--calibrate`", "calibrated", 5), ("Size target", "91.73MB", 12)):
+    for kind, name, target in (("`--calibrate`", "calibrated", 3), ("Size target", "91.73MB", 5)):
         run = variants.timed(name)
         own = f"{run.seconds:.0f} s, {run.peak_bytes / 1e6:.0f} MB"
         yield at_most(f"{kind} / `imatrix`, 135M", own, f"{peer:.1f} s", run.seconds / peer, target)

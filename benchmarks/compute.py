@@ -3,23 +3,18 @@
 from collections.abc import Iterator
 from functools import partial
 
-from measuring import TARGET_HEADER, at_least, medians, print_table, use_two_threads
+from measuring import TARGET_HEADER, at_least, at_most, medians, print_table, use_two_threads
 
 use_two_threads()
 
 import numpy as np
 import threadpoolctl
 import torch
+from limits import multiplier, readers
 
 import blockscale
-from blockscale.simd.compiler import compile_kernel
-from blockscale.simd.isa import active_isa
-from blockscale.simd.loader import Kernel
-from blockscale.simd.pool import parallel
-from blockscale.simd.vector import I32, Ptr, load, pointer, prefetch, splat, store
 
 SETTLE = 0.15  # OpenBLAS's threads spin for about a tenth of a second
-PAGE = 2**16
 
 
 def faster(what: str, calls: dict, target: float, rounds: int = 11, repeats: int = 5) -> tuple:
@@ -52,29 +47,32 @@ def product(shape: tuple[int, int, int], dtype: torch.dtype, target: float, repe
     return faster(f"matmul {m} × {n} × {k}, {str(dtype)[6:]}", calls, target, repeats=repeats)
 
 
-def read_pages(start: int, stop: int, memory: Ptr, checksum: Ptr) -> None:
-    total = splat(0, I32, 16)
-    for offset in range(start * PAGE, stop * PAGE, 64):
-        prefetch(memory + (offset + 8192))
-        total ^= load(pointer(memory + offset, I32), 16)
-    store(pointer(checksum, I32), total)
+def share_of_peak(shape: tuple[int, int, int], dtype: torch.dtype) -> tuple:
+    m, n, k = shape
+    a, b, out = (torch.randn(*own).to(dtype) for own in ((m, k), (k, n), (m, n)))
+    calls = {"blockscale": partial(blockscale.matmul, a, b, out=out), "registers": multiplier(m * n * k)}
+    return faster(f"{m} × {n} × {k}, {str(dtype)[6:]} / the peak of multiply-adds", calls, 0.9, repeats=20)
+
+
+def softmax_against_a_copy() -> Iterator[tuple]:
+    x, out = torch.randn(2, 4096, 4096).bfloat16()
+    calls = {f"dim {dim}": partial(blockscale.softmax, x, dim, out=out) for dim in (1, 0)}
+    times = medians(calls | {"copy": partial(out.copy_, x)}, 15, 3, SETTLE)
+    copy = times.pop("copy")
+    for axis, own in times.items():
+        shown = f"{own * 1e3:.2f} ms", f"{copy * 1e3:.2f} ms"
+        yield at_most(f"Softmax, 4096², bfloat16, {axis} / a copy: time", *shown, own / copy, 2)
 
 
 def matvec(name: str) -> tuple:
-    """Read bandwidth is the best of three plain readers of as many bytes."""
+    """Read bandwidth is the best of four plain readers of as many bytes."""
     rng = np.random.default_rng(0)
     data = np.tile(blockscale.encode(rng.standard_normal((1024, 4096), np.float32), name), (256, 1))
     weight, x = blockscale.QuantizedTensor(data, name), rng.standard_normal(4096, np.float32)
-    reader, checksum = (
-        Kernel(compile_kernel(lambda: read_pages, active_isa()), active_isa()),
-        np.zeros(16, np.int32),
-    )
     floats = np.ones((data.size // 4 // 4096, 4096), np.float32)
     calls = {
         "blockscale": partial(blockscale.linear, x, weight),
-        "a reading loop": partial(
-            parallel, reader, data.size // PAGE, data.ctypes.data, checksum.ctypes.data
-        ),
+        **dict(zip(("a reading loop", "a prefetching loop"), readers(data), strict=True)),
         "torch.sum": torch.from_numpy(floats).sum,
         "NumPy's matvec": partial(np.dot, floats, x),
     }
@@ -99,10 +97,12 @@ def reductions() -> Iterator[tuple]:
 
 
 def rows() -> Iterator[tuple]:
-    yield product((128, 30720, 64), torch.float16, 1.0, 20)
-    yield product((128, 30720, 64), torch.bfloat16, 1.0, 20)
+    for dtype in (torch.float16, torch.bfloat16):
+        yield product((128, 30720, 64), dtype, 1.25, 20)
+        yield share_of_peak((128, 30720, 64), dtype)
     yield product((2048, 2048, 2048), torch.float32, 0.9, 3)
     yield from map(matvec, ("q4_0_rocmfp4", "q4_0_rocmfp4_fast"))
+    yield from softmax_against_a_copy()
     yield from reductions()
 
 

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Iterator
 from functools import partial
 
-from inference import PURE, SHORT, Ours, Theirs, faster, median_rates, prefill_rate, stepping_rate
+from inference import SHORT, Ours, Theirs, faster, median_rates, prefill_rate, stepping_rate
 from measuring import TARGET_HEADER, print_table
-from synthetic import FAMILIES, gguf
+from synthetic import FAMILIES, PURE, gguf
 
 PROMPT, PROMPTS = 512, 3
 # Decoding is bound by memory, whose speed drifts on a shared machine: so the two take many short turns.

@@ -1,4 +1,4 @@
-"""The runtime beside a native build of llama.cpp running Q4_0. Needs `pip install llama-cpp-python`."""
+"""The runtime's memory, and `imatrix` beside a native llama.cpp. Needs `pip install llama-cpp-python`."""
 
 import statistics
 import sys
@@ -13,7 +13,7 @@ use_two_threads()
 
 import llama_cpp
 import numpy as np
-from synthetic import MEDIUM, SMALL, gguf
+from synthetic import MEDIUM, PURE, SMALL, gguf
 
 from blockscale.backends.cpu.device import Cpu
 from blockscale.backends.runner import Runner
@@ -22,9 +22,8 @@ from blockscale.models.source import open_model
 from blockscale.progress import Observer
 from blockscale.runtime.engine import load_engine
 
-CONTEXT, SHORT, LONG, DECODED = 2304, 128, 2048, 32
+CONTEXT, SHORT, LONG = 2304, 128, 2048
 TOKENS = np.random.default_rng(0).integers(100, 40000, LONG, np.int32)
-PURE = {"pure": True, "token_embedding_type": "q8_0"}
 
 
 class Ours:
@@ -67,11 +66,6 @@ def stepping_rate(runner: Ours | Theirs, count: int) -> float:
     return count / (time.perf_counter() - start)
 
 
-def decode_rate(runner: Ours | Theirs) -> float:
-    prefill_rate(runner, SHORT)
-    return stepping_rate(runner, DECODED)
-
-
 def median_rates(measures: list[Callable[[], float]], rounds: int) -> list[float]:
     return [
         statistics.median(rates)
@@ -89,32 +83,12 @@ def cache_bytes(runner: Ours, tokens: int) -> int:
     return tokens * sum(network.kv_heads) * 2 * network.head_size * 2
 
 
-def model_rows(name: str) -> Iterator[tuple]:
-    label, rounds = name.rpartition("/")[2].removesuffix("-Instruct"), 7 if "/" in name else 3
-    paths = {preset: gguf(name, preset, **PURE) for preset in ("Q4_0_ROCMFP4", "Q4_0_ROCMFP4_FAST")}
-    runners = [*map(Ours, paths.values()), Theirs(gguf(name, "Q4_0", **PURE))]
-    for runner in runners:
-        decode_rate(runner)
-    for what, measure, repeats, target in (
-        ("decode", decode_rate, rounds, 1.1),
-        (f"prefill {SHORT}", partial(prefill_rate, count=SHORT), rounds, 0.9),
-        (f"prefill {LONG}", partial(prefill_rate, count=LONG), rounds // 2, 0.9),
-    ):
-        *own, peer = median_rates([partial(measure, runner) for runner in runners], repeats)
-        for layout, rate in zip(("dual", "fast"), own, strict=True):
-            yield faster(f"{label}, {what}, {layout}", rate, peer, target)
-
-    path = paths["Q4_0_ROCMFP4"]
-    runs = [
-        run_blockscale("run", path, "-p", "The harbour was quiet until the boats came", "-n", 1)
-        for _ in range(4)
-    ][1:]
-    yield at_most(
-        f"{label}, start to first token", "", "", statistics.median(run.seconds for run in runs), 2.5, " s"
-    )
+def memory_row(name: str) -> tuple:
+    path = gguf(name, "Q4_0_ROCMFP4", **PURE)
     run = [run_blockscale("run", path, "-p", " tide" * 500, "-n", 12) for _ in range(2)][1]
-    allowed = 1.15 * path.stat().st_size + cache_bytes(runners[0], 512) + 300e6
-    yield at_most(f"{label}, peak memory, 512 tokens", "", "", run.peak_bytes / 1e6, allowed / 1e6, " MB")
+    allowed = 1.15 * path.stat().st_size + cache_bytes(Ours(path), 512) + 300e6
+    what = f"{name.rpartition('/')[2].removesuffix('-Instruct')}, peak memory, 512 tokens"
+    return at_most(what, "", "", run.peak_bytes / 1e6, allowed / 1e6, " MB")
 
 
 def imatrix_row(name: str) -> tuple:
@@ -134,7 +108,7 @@ def imatrix_row(name: str) -> tuple:
 
 def rows() -> Iterator[tuple]:
     for name in sys.argv[1:] or (SMALL, MEDIUM, "wide-qwen35"):
-        yield from model_rows(name)
+        yield memory_row(name)
         if "/" in name:
             yield imatrix_row(name)
 

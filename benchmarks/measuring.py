@@ -1,5 +1,8 @@
 """What the benchmarks share: interleaved timing, whole-process measurement, peers and tables."""
 
+import compileall
+import functools
+import importlib.util
 import os
 import random
 import statistics
@@ -84,7 +87,14 @@ def run_process(*command: object, **environment: str) -> Run:
     return Run(float(seconds), int(peak), done.stdout + done.stderr)
 
 
+@functools.cache
+def _compile_to_bytecode() -> None:
+    """As pip does. In a checkout, PYTHONDONTWRITEBYTECODE would make every process do it anew."""
+    compileall.compile_dir(Path(importlib.util.find_spec("blockscale").origin).parent, quiet=1)
+
+
 def run_blockscale(*arguments: object, **environment: str) -> Run:
+    _compile_to_bytecode()
     return run_process(Path(sys.executable).with_name("blockscale"), *arguments, **environment)
 
 

@@ -33,9 +33,9 @@ TARGETS = (
     ("row-wise, allocating", "torchao row-wise", 3),
     ("row-wise", "copy", 2.5),
     ("scales, then cast-and-transpose, allocating", "torchao transpose", 25),
-    ("scales, then cast-and-transpose", "copy", 3.5),
+    ("scales, then cast-and-transpose", "copy", 2),
     ("scales, then cast-and-transpose, swizzled, allocating", "torchao transpose, swizzled", 25),
-    ("scales, then cast-and-transpose, swizzled", "copy", 3.5),
+    ("scales, then cast-and-transpose, swizzled", "copy", 2),
     ("scales, then cast-and-transpose", "column-wise, then byte transpose", 1.0),
 )
 Cases = dict[str, Callable[[], object]]

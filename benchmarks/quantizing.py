@@ -103,7 +103,6 @@ def rows(program: Path) -> Iterator[tuple]:
         ("135M, default preset", small, (), preset, 3, 0.8),
         ("135M, default preset with an imatrix", small, weighted, (*preset, *weighted), 3, 0.8),
         ("360M, default preset", medium, (), preset, 1, 0.8),
-        ("360M, `--pure` ROCmFP4 / `--pure Q4_0`", medium, ("--pure",), ("Q4_0", "--pure"), 7, 2),
     ):
         yield race(program, what, *case)
     yield from encoder_rates(program, medium)

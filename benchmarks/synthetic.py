@@ -20,6 +20,7 @@ from blockscale.models.source import open_model
 
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 GRANITE = "ibm-granite/granite-4.0-350m"  # whose rows split into blocks of 256
+PURE = {"pure": True, "token_embedding_type": "q8_0"}
 
 _COMMON = {"vocab_size": 49152, "max_position_embeddings": 8192, "tie_word_embeddings": True}
 _LLAMA = _COMMON | {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192}

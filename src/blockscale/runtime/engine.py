@@ -17,7 +17,7 @@ from blockscale.models.source import open_model
 from blockscale.progress import Observer
 from blockscale.simd.threads import thread_count
 
-_BATCH = 256
+_BATCH = 512
 _PASSES_KEPT = 4
 
 
