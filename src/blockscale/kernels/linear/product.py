@@ -16,6 +16,7 @@ from blockscale.simd.vector import (
     minimum,
     native_lanes,
     pointer,
+    splat,
     stack,
     store_first,
 )
@@ -44,7 +45,8 @@ def product(fmt: Format, tile: int, out_dtype: str, routed: bool) -> Callable[..
                 multiply_band(own, blocks, records, height, count, sums)
                 for i in range(ROW_TILES):
                     row = band * band_rows + i * lanes
-                    shift = load_first(pointer(bias, F32) + row, rows - row if address(bias) else 0)
+                    # Not one masked load: at a null address, that walks the page tables every time.
+                    shift = load_first(pointer(bias, F32) + row, rows - row) if address(bias) else splat(0.0)
                     for token in range(count):
                         place = out + ((first + token) * rows + row)
                         result = sums[token * ROW_TILES + i] * factor + shift
