@@ -43,7 +43,7 @@ def timed(function: Callable, spent: Counter, name: str) -> Callable:
 
 
 def quantizing(label: str, options: dict) -> tuple:
-    """CPU time on one thread. A file system takes one write to a file at a time, whichever thread makes it."""
+    """CPU time on one thread. A file system takes one write to a file at a time, from any thread."""
     source, spent, watch = checkpoint("wide-llama"), Counter(), Stopwatch()
     start_up = min(run_blockscale("quantize", source, "-o", OUT, "--dry-run").seconds for _ in range(3))
     blockscale.quantize_model(source, OUT, force=True, **options)

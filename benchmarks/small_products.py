@@ -1,4 +1,4 @@
-"""Static products of small squares beside libxsmm's and beside dynamic ones, from compiled code on one thread.
+"""Static products of small squares beside libxsmm's and dynamic ones, from compiled code on one thread.
 
 python benchmarks/small_products.py PREFIX/lib/libxsmm.so      # conda-forge has it
 """

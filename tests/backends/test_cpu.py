@@ -15,13 +15,17 @@ from blockscale.runtime.engine import load_engine
 from blockscale.simd.pool import Program
 
 
-@pytest.mark.parametrize("seed", range(150))
-def test_any_program_gives_the_references_values(seed):
-    model = RandomModel(seed)
+def weights_of(model):
     tensors = [
         HeldTensor(name, x.shape, F32, x.reshape(-1, x.shape[-1])) for name, x in model.tensors.items()
     ]
-    weights, expected = PackedWeights(Model("random", {}, tensors, []), 1), model.eager(model.tensors)
+    return PackedWeights(Model("random", {}, tensors, []), 1)
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_any_program_gives_the_references_values(seed):
+    model = RandomModel(seed)
+    weights, expected = weights_of(model), model.eager(model.tensors)
     for size in (len(TOKENS), 1):
         recorded = Pass(model.traces, weights, Caches(model.traces, 1, len(TOKENS)), size, size)
         found = [
@@ -30,6 +34,20 @@ def test_any_program_gives_the_references_values(seed):
         ]
         # Keys and values are cached in fp16, which errs by 2^-11 of each.
         np.testing.assert_allclose(np.concatenate(found, axis=1), expected, atol=0.004 * abs(expected).max())
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_trace_goes_on_from_a_value_that_is_given(seed):
+    model, count = RandomModel(seed), len(TOKENS)
+    weights, trace = weights_of(model), model.traces[0]
+
+    def run(part, *inputs):
+        return Pass([part], weights, Caches([trace], 1, count), count, count)(*inputs, positions=TOKENS)
+
+    value = next(own for own in reversed(trace.nodes) if own.op == ("attend", "linear")[seed % 2])
+    rest, known = trace.given(value), run(trace.giving(value), *model.streams)[0].reshape(count, -1)
+    assert len(rest.nodes) < len(trace.nodes)
+    np.testing.assert_array_equal(run(rest, *model.streams, known), run(trace, *model.streams))
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen35moe", "gemma3", "gpt2"])

@@ -10,6 +10,7 @@ from blockscale.backends.choice import open_device
 from blockscale.backends.runner import Runner
 from blockscale.backends.tensors import read_floats
 from blockscale.calibration.fitting.folding import run_and_fold
+from blockscale.calibration.fitting.moments import Moments
 from blockscale.calibration.fitting.rounding import Hessian, plain_factor, round_rows
 from blockscale.calibration.sizing.budget import Choice, best_mix, smallest_mix
 from blockscale.evaluation.layerwise import Streams, walk
@@ -31,6 +32,16 @@ def rounded_on(device, weights, fmt, x=None):
         factor = Hessian(device.put((x.T @ x).astype(np.float32)), len(x), device.algebra).factor(fmt)
     data, loss = round_rows(device.put(weights), fmt, factor, device.algebra)
     return on_host(data), loss, factor
+
+
+@pytest.mark.parametrize("columns", [40, 1101])
+def test_moments_are_whole_although_only_half_are_multiplied(columns, device):
+    rng, moments = np.random.default_rng(0), Moments(device.algebra)
+    x, miss = (rng.choice(np.float32([-2, -1, 1, 2]), (2100, own)) for own in (columns, 24))  # exact sums
+    for part in (slice(2048), slice(2048, None)):
+        moments.add(device.put(x[part]), device.put(miss[part]))
+    for found, other in zip(moments.totals(), (x, miss), strict=True):
+        np.testing.assert_array_equal(on_host(found), x.T @ other)
 
 
 # What these matrices read is not proportional to any tensor's rows, or is also read by something else.

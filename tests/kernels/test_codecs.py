@@ -44,6 +44,29 @@ def test_rocm_encoder_equals_the_reference_on_hostile_input(fmt, isa):
         )
 
 
+@each([formats.Q4_0_ROCMFP4, formats.Q4_0_ROCMFP4_FAST])
+def test_bfloat16_by_table_gives_the_bytes_of_the_search(fmt, isa):
+    """Every pattern is a group's peak, over values of three kinds: spread out, bunched, and with ties."""
+    rng, peaks = np.random.default_rng(8), np.arange(2**16, dtype=np.uint16).view(ml_dtypes.bfloat16)
+    shape = 2**16, fmt.group_size
+    for shares in (
+        rng.uniform(-1, 1, shape) ** 3,
+        rng.uniform(0.7, 1, shape),
+        rng.integers(-8, 9, shape) / 8,
+    ):
+        with np.errstate(all="ignore"):
+            x = (shares.astype("f4") * peaks.astype("f4")[:, None]).astype(ml_dtypes.bfloat16)
+        x[range(2**16), rng.integers(fmt.group_size, size=2**16)] = peaks
+        x = x.reshape(-1, 32)[:-3]
+        np.testing.assert_array_equal(encode_rows(x, fmt).data, encode_rows(x.astype("f4"), fmt).data)
+
+    x = (rng.standard_t(5, (41, 96)) * rng.lognormal(-3, 1, (41, 1))).astype(ml_dtypes.bfloat16)
+    done, exact = encode_rows(x, fmt), x.astype("f4")
+    np.testing.assert_array_equal(done.data, fmt.encode(exact))
+    assert done.error == pytest.approx(((fmt.decode(done.data) - exact) ** 2).sum(), rel=1e-5)
+    assert done.energy == pytest.approx((exact**2).sum(), rel=1e-5)
+
+
 @each(BLOCK_FORMATS)
 def test_decoder_equals_the_reference_on_any_bytes(fmt, isa):
     data = np.random.default_rng(5).integers(0, 256, (401, 3 * fmt.block_bytes), np.uint8)

@@ -23,6 +23,7 @@ from tiny_models import (
     save_tiny_model,
     tiny_model,
 )
+from tiny_tokenizers import byte_level_tokenizer
 from tokenizers import Tokenizer
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -31,6 +32,7 @@ from blockscale.files.gguf.reader import read_gguf
 from blockscale.models.architecture import network_for
 from blockscale.models.ops import Sublayer
 from blockscale.models.source import open_model
+from blockscale.runtime.engine import load_engine
 
 
 def save_as_published(name, folder):
@@ -105,6 +107,20 @@ def test_conversion(name, tmp_path):
     assert_close(logits_of(model, TOKENS), expected, "")
     exact = blockscale.quantize_model(tmp_path, tmp_path / "exact.gguf", "F32").files[0]
     assert_close(llama_logits(exact, TOKENS, recent=True), expected, name)
+
+
+@pytest.mark.parametrize("preset", ["Q4_0", "Q4_K_S", "IQ4_XS"])
+def test_the_runtime_is_as_near_to_float64_as_llama_cpp(preset, tmp_path):
+    """On Q4_0 both round activations alike, and differ by chance: a few hundredths over so many logits."""
+    tiny_model("llama", hidden_size=256, intermediate_size=512).save_pretrained(tmp_path)
+    byte_level_tokenizer().save(str(tmp_path / "tokenizer.json"))
+    gguf = blockscale.quantize_model(tmp_path, tmp_path / "model.gguf", preset, pure=True).files[0]
+    engine, tokens = load_engine(gguf), np.random.default_rng(0).integers(3, 300, 200).tolist()
+    wide = {name: own.double() for name, own in tensors_of(engine.model).items()}
+    exact = EagerOps(wide, tokens).run(engine.network).numpy()
+    both = engine.logits(engine.session(len(tokens)).feed(tokens)), llama_logits(gguf, tokens, recent=True)
+    ours, theirs = (np.linalg.norm(own - exact) for own in both)
+    assert ours < theirs * (1.05 if preset == "Q4_0" else 1)
 
 
 @pytest.mark.parametrize("name", WITH_MTP)

@@ -10,7 +10,7 @@ import blockscale.mx.torch_operator  # noqa: F401
 from blockscale.mx import DType, MXFP8Quantizer, mxfp8_scaling_transpose_cast
 
 each_fp8 = pytest.mark.parametrize("fp8", FP8, ids=lambda fp8: fp8.name)
-each_shape = pytest.mark.parametrize("shape", [(64, 128), (128, 256), (256, 4096), (96, 160)], ids=str)
+each_shape = pytest.mark.parametrize("shape", [(64, 128), (128, 256), (288, 4224), (96, 160)], ids=str)
 OPERATOR = torch.ops.blockscale.mxfp8_scaling_transpose_cast
 
 

@@ -8,6 +8,7 @@ import pytest
 from blockscale import formats
 from blockscale.kernels.codecs.decode import decoder
 from blockscale.kernels.codecs.encode import encoder
+from blockscale.kernels.codecs.rocm_lookup import encoder_by_table
 from blockscale.kernels.layers import convolution, elementwise, placement, routing, scans, selection
 from blockscale.kernels.layers.attention import attention
 from blockscale.kernels.linear import activations, packing
@@ -43,6 +44,8 @@ def assembly(build, isa):
         partial(row_reduction, "log_softmax", "bfloat16"),
         partial(attention, 64, 64, 3, True),
         MATVEC,
+        partial(product, formats.Q4_K, 2, "float32", False),
+        partial(encoder_by_table, formats.Q4_0_ROCMFP4),
     ],
     ids=lambda build: build.func.__name__,
 )
@@ -65,6 +68,7 @@ def test_neon_uses_its_table_lookup_and_dot_product():
         partial(product, formats.Q4_0_ROCMFP4, 2, "float32", True),
         partial(product, formats.BF16, 1, "float32", False),
         partial(encoder, formats.Q2_K, True, False),
+        partial(encoder_by_table, formats.Q4_0_ROCMFP4_FAST),
         partial(encoder, formats.IQ4_NL, True, False),
         partial(packing.block_packer, formats.Q4_0_ROCMFP4),
         partial(activations.activation_packer, "float32", True),

@@ -29,6 +29,18 @@ def visit_all(kernel, seed):
         assert counts.tolist() == [0.5] * items + [0]
 
 
+def note_chunk(start: int, stop: int, ends: Ptr) -> None:
+    pointer(ends, F64)[start] = stop
+
+
+def test_chunks_are_few_whole_grains_and_end_small():
+    noting, ends = Kernel(compile_kernel(lambda: note_chunk, active_isa()), active_isa()), np.zeros(100_003)
+    parallel(noting, len(ends), ends.ctypes.data, grain=10, threads=3)
+    starts = np.flatnonzero(ends)
+    assert (starts % 10 == 0).all() and ends[starts].tolist() == [*starts[1:], len(ends)]
+    assert len(starts) < 70 and np.diff(starts).max() < len(ends) / 6 and np.diff(starts)[-1] == 10
+
+
 def test_every_item_is_done_once_whoever_calls(kernel):
     with ThreadPoolExecutor(3) as callers:
         list(callers.map(visit_all, [kernel] * 3, range(3)))

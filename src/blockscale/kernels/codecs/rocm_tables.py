@@ -57,7 +57,7 @@ def tables_for(fmt: RocmFormat) -> Tables:
 
 def _steps(fmt: RocmFormat) -> np.ndarray:
     x = _values(0, (127 + 13) * OCTAVE)
-    codes = (fmt.choose_codes(x, np.array(e)) for e in range(LAST_SCALE + 1))
+    codes = (fmt.choose_codes(x, np.array(max(e, 1))) for e in range(LAST_SCALE + 1))  # 0 is never chosen
     lasts = [np.searchsorted(own, range(8), side="right") - 1 for own in codes]
     return np.array(lasts, np.uint16)[..., None].repeat(2, axis=2)
 

@@ -46,7 +46,9 @@ def chooser(is_softmax: bool, normalizes: bool) -> Callable[..., None]:
             if is_softmax:
                 own /= sum_lanes(totals)
                 store_first(scores + i, own, experts - i)
-            store_first(ranks + i, own + load_first(bias + i, experts - i) if address(bias) else own, experts - i)
+            store_first(
+                ranks + i, own + load_first(bias + i, experts - i) if address(bias) else own, experts - i
+            )
 
     @compiled
     def keep_best_groups(ranks: Ptr, size: int, groups: int, groups_used: int, merits: Ptr) -> None:

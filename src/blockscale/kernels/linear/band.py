@@ -122,7 +122,7 @@ class _Groups:
         fmt, tiles = self.fmt, range(ROW_TILES)
         own = [records + token * record_bytes(fmt) for token in range(tokens)]
         largest = None if self.is_signed else fmt.level_range[1] + fmt.zero_point
-        dots = [[ByteDot(largest) for _ in tiles] for _ in own]
+        dots = [[ByteDot(largest, split=tokens == 1 and self.quads > 4) for _ in tiles] for _ in own]
         for quad in range(self.quads):
             weights = [term(i, quad) for i in tiles]
             for record, pair in zip(own, dots, strict=True):

@@ -50,6 +50,8 @@ def bitcast(v: Vec, element: Element) -> Vec:
 @traced
 def pinned(v: Vec) -> Vec:
     """One register's worth, computed here. LLVM would reorder a tile's sums, and then spill them."""
+    if not (building.isa.is_arm or building.isa.triple.startswith("x86_64")):
+        return v
     constraint = "=w,0" if building.isa.is_arm else "=v,0"
     kind = ir.FunctionType(v.value.type, [v.value.type])
     return v.like(building.builder.asm(kind, "", constraint, [v.value], True))

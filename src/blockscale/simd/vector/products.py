@@ -18,10 +18,12 @@ class ByteDot:
     """A running sum of the products of all bytes in each lane. Exact on every path, and traced.
 
     The weights' bytes are 0..largest, or -128..127 if `largest` is None. The inputs' are -127..127.
+    A long sum with few others beside it should be `split`, or each instruction would wait for the last.
     """
 
-    def __init__(self, largest: int | None) -> None:
+    def __init__(self, largest: int | None, split: bool = False) -> None:
         self._largest, self._total = largest, splat(0, I32)
+        self._other = splat(0, I32) if split else None
         self._short: Vec | None = None  # in 16 bits, for as long as they cannot overflow
         self._room = 0
 
@@ -33,6 +35,8 @@ class ByteDot:
         elif isa.has_byte_dot:
             dot = _dot_on_arm(self._total, w, x, largest) if isa.is_arm else _dot_on_x86(self._total, w, x)
             self._total = pinned(dot)
+            if self._other is not None:
+                self._total, self._other = self._other, self._total
         elif isa.name not in _MULTIPLY_BYTES:
             w, x = bitcast(w, U16), bitcast(x, I16)
             self._add_short(bitcast(w & 0xFF, I16) * (x << 8 >> 8), 127 * largest)
@@ -44,9 +48,12 @@ class ByteDot:
             self._add_short(_pair_products(w, x), 2 * 127 * largest)
 
     def total(self) -> Vec:
+        self._widen()
+        return self._total if self._other is None else self._total + self._other
+
+    def _widen(self) -> None:
         if self._short is not None:
             self._total, self._short = pinned(self._total + _sum_pairs(self._short)), None
-        return self._total
 
     def _add_short(self, term: Vec, bound: int) -> None:
         if self._short is None:
@@ -54,7 +61,7 @@ class ByteDot:
         else:
             self._short, self._room = pinned(self._short + term), self._room - bound
         if self._room < bound:
-            self.total()
+            self._widen()
 
 
 def _pair_products(w: Vec, x: Vec) -> Vec:
