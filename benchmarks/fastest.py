@@ -36,17 +36,16 @@ from blockscale.runtime.engine import Engine, load_engine
 MODELS = {"Dense": "wide-llama", "MoE": "large-moe"}
 LAYOUTS = {"dual": "Q4_0_ROCMFP4", "fast": "Q4_0_ROCMFP4_FAST"}
 PEERS_TYPES = "Q4_0", "Q4_K_S", "IQ4_XS"
-TESTS, TARGETS, ROUNDS = {"prefill": 512, "decode": 48}, {"prefill": 1.5, "decode": 1.1}, 5
+TESTS, TARGETS, ROUNDS = {"prefill": 512, "decode": 32}, {"prefill": 1.5, "decode": 1.1}, 5
 SENTENCE, SENTENCE_TOKENS = "The harbour was quiet until the boats came", 8
 
 
 def peers_rate(programs: Path, name: str, test: str, preset: str, repacks: int) -> float:
-    counts = (
-        flag for own, count in TESTS.items() for flag in (f"-{'pn'[own == 'decode']}", count * (own == test))
-    )
-    options = "-m", gguf(name, preset, **PURE), *counts, "-rtr", repacks, "-r", 1, "-t", THREADS, "-o", "json"
+    """The second of two turns: it warms up with one token, so the first would pay for fresh memory."""
+    counts = "-p", TESTS[test] * (test == "prefill"), "-n", TESTS[test] * (test == "decode")
+    options = "-m", gguf(name, preset, **PURE), *counts, "-rtr", repacks, "-r", 2, "-t", THREADS, "-o", "json"
     output = run_process(programs / "llama-bench", *options).output
-    return json.JSONDecoder().raw_decode(output)[0][0]["avg_ts"]
+    return json.JSONDecoder().raw_decode(output)[0][0]["samples_ts"][-1]
 
 
 class Ours:

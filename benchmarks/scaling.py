@@ -13,11 +13,12 @@ use_two_threads()
 
 import numpy as np
 from cluster import Stopwatch
-from fastest import MODELS
+from fastest import MODELS, bytes_of_a_step
 from quantizing import OUT
-from synthetic import PURE, checkpoint, gguf, weights_in
+from synthetic import CONFIGS, PURE, checkpoint, gguf, weights_in
 
 import blockscale
+from blockscale.planning.reading import _SLAB_VALUES
 from blockscale.runtime.engine import load_engine
 from blockscale.simd.loader import Kernel
 from blockscale.simd.pool import Launch, Program
@@ -52,10 +53,16 @@ def quantizing(label: str, options: dict) -> tuple:
         for name, place in WITHOUT_THE_GIL.items():
             patches.enter_context(mock.patch.object(*place, timed(getattr(*place), spent, name)))
         size = blockscale.quantize_model(source, OUT, threads=1, observer=watch, **options).size
-        whole = time.process_time() - watch.start[1]
+        whole, ending = (
+            time.process_time() - watch.start[1],
+            time.perf_counter() - watch.start[0] - watch.taken[0],
+        )
     OUT.unlink()
-    locked, once = (whole - spent.total()) / whole, start_up / (whole * LARGE / weights_in(source))
-    writing = spent["writing"] / whole
+    per_weight = whole / weights_in(source)
+    once = (start_up + per_weight * _SLAB_VALUES + ending) / (
+        per_weight * LARGE
+    )  # only the last slab is awaited
+    locked, writing = 1 - spent.total() / whole, max(spent["writing"], spent["flushing"]) / whole
     speed_up = 1 / (once + max(1 / MANY, locked, writing))
     shares = (f"{100 * share:.1f} %" for share in (once, locked, writing))
     return label, *shares, f"{speed_up:.0f}×", f"{size / whole * speed_up / 1e9:.1f} GB/s"
@@ -65,6 +72,7 @@ def decoding(label: str, name: str) -> tuple:
     """Each launch is timed on one thread, and can use as many threads as it has grains."""
     engine = load_engine(gguf(name, "Q4_0_ROCMFP4", **PURE), threads=1)
     session, launches = engine.session(1024), []
+    read = bytes_of_a_step(engine, CONFIGS[name])
     session.prefill(np.arange(128))
 
     def record(own: Program, listed: list[Launch], threads: int, make: Callable = Program.__init__) -> None:
@@ -86,9 +94,9 @@ def decoding(label: str, name: str) -> tuple:
     seconds, ways = np.subtract(seconds, overhead), np.array([-(-own.items // own.grain) for own in launches])
     shortest = launches[np.where(ways >= MANY, seconds, np.inf).argmin()]
     hand_over, whole = hand_over_seconds(shortest) * (ways > 1).sum(), seconds.sum() + python
-    many = python + hand_over + (seconds / ways.clip(max=MANY)).sum()
+    many = python + hand_over + (seconds * -(-ways // MANY) / ways).sum()
     shares = (f"{100 * own / whole:.1f} %" for own in (python, seconds[ways == 1].sum(), hand_over))
-    return label, f"{whole * 1e3:.0f} ms", *shares, f"{whole / many:.0f}×"
+    return label, f"{whole * 1e3:.0f} ms", *shares, f"{whole / many:.0f}×", f"{read / many / 1e9:.0f} GB/s"
 
 
 def hand_over_seconds(launch: Launch) -> float:
@@ -103,7 +111,7 @@ if __name__ == "__main__":
     print_table(
         (
             "Quantizing",
-            "Start-up",
+            "Start and end",
             "Under the GIL, at most",
             "Writing",
             f"Speed-up on {MANY} threads",
@@ -119,6 +127,7 @@ if __name__ == "__main__":
             "Launches for one thread",
             "Hand-overs",
             f"Speed-up on {MANY} threads",
+            "If memory gives",
         ),
         (decoding(*model) for model in MODELS.items()),
     )

@@ -15,9 +15,9 @@ import numpy as np
 from measuring import TARGET_HEADER, at_least, at_most, medians, print_table
 from tiling_study import aligned, repeat
 
-from blockscale.kernels.matmul.launch import scratch_address
 from blockscale.ops.matmul import multiplier_for
 from blockscale.ops.matrices import pose
+from blockscale.simd.buffers import scratch_address
 from blockscale.simd.isa import active_isa
 
 SIZES = 16, 24, 32, 40, 48, 56, 64, 96, 128

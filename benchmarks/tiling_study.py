@@ -14,11 +14,10 @@ from measuring import medians, print_table, samples
 import blockscale
 from blockscale import tiling
 from blockscale.kernels.matmul.kernel import multiplication
-from blockscale.kernels.matmul.launch import scratch_address
 from blockscale.kernels.matmul.plan import MODES, default_plan
 from blockscale.ops.matmul import multiplier_for
 from blockscale.ops.matrices import pose
-from blockscale.simd.buffers import aligned_bytes
+from blockscale.simd.buffers import aligned_bytes, scratch_address
 from blockscale.simd.cache import load_kernel
 from blockscale.simd.compiler import compile_kernel
 from blockscale.simd.isa import active_isa
@@ -29,6 +28,7 @@ from blockscale.simd.vector import Ptr
 TINY = (16, 64, 64), (32, 32, 32), (1, 576, 64)
 OTHERS = (37, 75, 53), (128, 1280, 64), (128, 30720, 64), (1024, 1024, 1024)
 MOST_FLOPS_TO_STEP = 1e6
+RANDOM = np.random.default_rng(0)
 
 
 class Figures(NamedTuple):
@@ -52,7 +52,7 @@ def nothing(start: int, stop: int, a: Ptr, b: Ptr, bias: Ptr, out: Ptr, scratch:
 
 def aligned(shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
     array = aligned_bytes(shape[0] * shape[1] * dtype.itemsize).view(dtype).reshape(shape)
-    array[...] = np.random.default_rng(0).standard_normal(shape)
+    array[...] = RANDOM.standard_normal(shape)
     return array
 
 

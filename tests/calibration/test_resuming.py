@@ -71,6 +71,16 @@ def test_the_model_goes_on_writing_its_text_where_it_stopped(name, tmp_path, mon
     assert (tmp_path / "out.json").read_bytes() == (tmp_path / "whole.json").read_bytes()
 
 
+def test_inputs_that_are_too_many_to_keep_give_the_same_file(source, text, tmp_path, monkeypatch):
+    kept, finish = [], Streams.finish
+    monkeypatch.setattr(Streams, "finish", lambda *given: kept.append(len(given[2])) or finish(*given))
+    calibrate(source, tmp_path / "kept.gguf", text)
+    monkeypatch.setattr("blockscale.calibration.fitting.problems.tokens_to_keep", lambda *_: 0)
+    calibrate(source, tmp_path / "again.gguf", text)
+    assert kept == [1] * (len(kept) // 2) + [0] * (len(kept) // 2)
+    assert (tmp_path / "kept.gguf").read_bytes() == (tmp_path / "again.gguf").read_bytes()
+
+
 def test_a_damaged_snapshot_is_not_trusted(source, text, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         calibrate(source, tmp_path / "out.gguf", text, observer=Impatient(2, "Surveying"), **TARGET)

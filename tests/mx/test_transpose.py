@@ -1,5 +1,9 @@
 """Cast-and-transpose from Python: into buffers, as a quantizer method, and as a torch operator."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +14,7 @@ import blockscale.mx.torch_operator  # noqa: F401
 from blockscale.mx import DType, MXFP8Quantizer, mxfp8_scaling_transpose_cast
 
 each_fp8 = pytest.mark.parametrize("fp8", FP8, ids=lambda fp8: fp8.name)
-each_shape = pytest.mark.parametrize("shape", [(64, 128), (128, 256), (288, 4224), (96, 160)], ids=str)
+each_shape = pytest.mark.parametrize("shape", [(64, 128), (128, 256), (256, 4096), (96, 160)], ids=str)
 OPERATOR = torch.ops.blockscale.mxfp8_scaling_transpose_cast
 
 
@@ -66,6 +70,20 @@ def test_method_equals_quantizing_the_transpose(fp8, shape, swizzle):
     assert result.shape == shape[::-1] and fields(result)[2:] == (None, None)
     assert all(map(torch.equal, fields(result)[:2], fields(expected)[:2]))
     assert torch.equal(result.dequantize(), expected.dequantize())
+
+
+def test_a_large_input_needs_no_large_stack(monkeypatch):
+    monkeypatch.setenv("BLOCKSCALE_THREADS", "2")
+    x, quantizer = source(1088, 4128), MXFP8Quantizer(DType.kFloat8E4M3)
+    cast = partial(quantizer.quantize_rowwise_transpose, x, quantizer.columnwise_scales(x))
+    cast()  # compiles
+    usual = threading.stack_size(128 * 1024)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            found = pool.submit(cast).result()
+    finally:
+        threading.stack_size(usual)
+    assert torch.equal(found._rowwise_data, quantizer(x.T.contiguous())._rowwise_data)
 
 
 def test_method_flattens_copies_and_leaves_the_quantizer_alone():

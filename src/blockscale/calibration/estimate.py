@@ -38,7 +38,7 @@ def estimate(
         by_layer[trace.sublayer.layer] += _count(trace.matrices)
     head, widest = _count(structure.head.matrices), _widest_input(structure)
     streams = 3 * tokens + surveys * 2 * PROBE_TOKENS * _STREAMS_PER_SPAN * (MIDDLE_SPANS + 2)
-    kept = tokens * (tokens <= tokens_to_keep(widest, device.limits))
+    kept = min(tokens, tokens_to_keep(widest, device.limits))
     working = max(6 * max(by_layer.values()) + 4 * widest * (4 * widest + kept), 4 * head)
     copy = writes_text * (by_layer.total() + head)
     return seconds, _BASE_BYTES + max(4 * streams * structure.width + working, copy)

@@ -33,7 +33,7 @@ _MXFP8, _ROCMFP4 = (MXFP8_E4M3, MXFP8_E5M2), (Q4_0_ROCMFP4, Q4_0_ROCMFP4_FAST)
 # A builder's name is also its C type and its field of `path`, which holds these variants in this order.
 _VARIANTS: dict[Callable[..., Any], list[tuple[Any, ...]]] = {
     quantizer: list(product(FLOAT_FORMATS, _MXFP8)),
-    transposer: [(*types, *SMALL_TILE) for types in product(FLOAT_FORMATS, _MXFP8)],
+    transposer: list(product(FLOAT_FORMATS, _MXFP8)),
     scale_mover: [()],
     encoder: list(product(_ROCMFP4, (False, True), (False,))),
     decoder: list(product(_ROCMFP4)),
@@ -104,7 +104,7 @@ def _object_file(build: Builder, isa: Isa, symbol: str) -> bytes:
 def _kernel_table(isas: list[Isa]) -> str:
     rules = ", ".join(_braced(*e8m0_rule("rceil", fmt.element)) for fmt in _MXFP8)
     lines = [
-        f"enum {{ TILE_ROWS = {SMALL_TILE[0]}, STRIP = {SMALL_TILE[1]} }};",
+        f"enum {{ TILE_ROWS = {SMALL_TILE.rows}, STRIP = {SMALL_TILE.columns} }};",
         f"static const scale_rule SCALE_RULES[] = {_braced(rules)};",
         f"static const int ROCMFP4_BLOCK_BYTES[] = {_braced(*(fmt.block_bytes for fmt in _ROCMFP4))};",
     ]

@@ -60,17 +60,21 @@ def group() -> None:
 
 
 def main(args: Sequence[str] | None = None) -> NoReturn:
-    if args is not None:
-        sys.exit(_run(args))
-    # The process is ours. Collecting garbage while importing and at exit would take a tenth of a second.
-    gc.set_threshold(_OBJECTS_PER_COLLECTION)
-    status = _run(sys.argv[1:])
-    gc.freeze()
-    sys.exit(status)
+    _exit_after([], args)
 
 
 def llama_quantize_main(args: Sequence[str] | None = None) -> NoReturn:
-    main(["llama-quantize", *(sys.argv[1:] if args is None else args)])
+    _exit_after(["llama-quantize"], args)
+
+
+def _exit_after(command: list[str], args: Sequence[str] | None) -> NoReturn:
+    if args is not None:
+        sys.exit(_run([*command, *args]))
+    # The process is ours. Collecting garbage while importing and at exit would take a tenth of a second.
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    status = _run([*command, *sys.argv[1:]])
+    gc.freeze()
+    sys.exit(status)
 
 
 class _Stopped(BaseException):

@@ -149,6 +149,11 @@ class BlockFormat(Format):
         return tuple(range(self.level_range[0], self.level_range[1] + 1))
 
     @property
+    def has_bf16_tables(self) -> bool:
+        """Can kernels.codecs.rocm_lookup encode it?"""
+        return False
+
+    @property
     def scale_type(self) -> Literal["float16", "e4m3", "e8m0"]:
         return "float16"
 

@@ -38,6 +38,10 @@ class RocmFormat(BlockFormat):
         return max(self.levels)
 
     @property
+    def has_bf16_tables(self) -> bool:
+        return self.bits == 4
+
+    @property
     def level_range(self) -> tuple[int, int]:
         return min(self.levels), self.top
 

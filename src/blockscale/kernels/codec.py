@@ -4,21 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blockscale.formats import (
-    FLOAT_FORMATS,
-    Q4_0_ROCMFP4,
-    Q4_0_ROCMFP4_FAST,
-    BlockFormat,
-    FloatFormat,
-    Format,
-)
+from blockscale.formats import FLOAT_FORMATS, BlockFormat, FloatFormat, Format
 from blockscale.formats.foreign import decode_foreign
 from blockscale.simd.buffers import address_of
 from blockscale.simd.cache import load_kernel
 
 _KINDS = {fmt.fields[0][1]: kind for kind, fmt in enumerate(FLOAT_FORMATS)}  # by the scalar type's name
 _KINDS["uint16"] = _KINDS["bfloat16"]  # its bit patterns
-_BY_TABLE = Q4_0_ROCMFP4, Q4_0_ROCMFP4_FAST
 
 
 class Encoded(NamedTuple):
@@ -59,7 +51,7 @@ def encode_rows(
         weights = np.ascontiguousarray(importance, np.float32).reshape(columns)
     else:  # blocks are then independent, and neighbours in memory can share a vector
         x = x.reshape(-1, fmt.block_size)
-    if weights is None and divisor == 1 and kind == _KINDS["bfloat16"] and fmt in _BY_TABLE:
+    if weights is None and divisor == 1 and kind == _KINDS["bfloat16"] and fmt.has_bf16_tables:
         return Encoded(out, *_encode_by_table(x, fmt, out).tolist())
     return Encoded(out, *_encode_blocks(x, fmt, out, weights, search, divisor).tolist())
 

@@ -18,7 +18,9 @@ from blockscale.progress import Observer
 from blockscale.simd.buffers import aligned_bytes
 
 _SLAB_BYTES = 2**20
-_SLABS_PER_TASK = 16  # two threads that touch one huge page at once would both clear it
+_SLABS_PER_TASK = (
+    16  # where there are enough: two threads that touch one huge page at once would both clear it
+)
 
 
 class PackedWeights(Weights):
@@ -45,7 +47,8 @@ class PackedWeights(Weights):
         ends = np.cumsum([PackedMatrix.size(*form) for form in forms], dtype=np.int64)
         rooms = np.split(aligned_bytes(int(ends.max(initial=0))), ends[:-1])
         packed = [PackedMatrix(*form, room) for form, room in zip(forms, rooms, strict=False)]
-        tasks = [task for pair in zip(tensors, packed, strict=True) for task in _tasks(*pair)]
+        run = int(np.clip(ends.max(initial=0) // (2 * self.threads * _SLAB_BYTES), 2, _SLABS_PER_TASK))
+        tasks = [task for pair in zip(tensors, packed, strict=True) for task in _tasks(*pair, run)]
         with closing((Threads(self.threads) if len(tasks) > 1 else InTurn()).map(self._pack, tasks)) as sizes:
             for size in sizes:
                 observer.advanced(size)
@@ -94,10 +97,8 @@ def _form(tensor: LazyTensor, parameter: Parameter) -> tuple[Format, int, int, i
     return tensor.format if has_kernel else F16, rows, tensor.columns, experts
 
 
-def _tasks(tensor: LazyTensor, matrix: PackedMatrix) -> Iterator[_Task]:
+def _tasks(tensor: LazyTensor, matrix: PackedMatrix, run: int) -> Iterator[_Task]:
     height, rows = max(1, _SLAB_BYTES // max(matrix.tiles.shape[-1], 1)) * matrix.band_rows, matrix.rows
     firsts = product(range(len(matrix.tiles)), range(0, rows, height))
     slabs = [(expert, first, min(first + height, rows)) for expert, first in firsts]
-    return (
-        _Task(tensor, matrix, slabs[i : i + _SLABS_PER_TASK]) for i in range(0, len(slabs), _SLABS_PER_TASK)
-    )
+    return (_Task(tensor, matrix, slabs[i : i + run]) for i in range(0, len(slabs), run))

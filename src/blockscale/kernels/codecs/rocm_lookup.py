@@ -9,9 +9,13 @@ from collections.abc import Callable
 from blockscale.formats.rocm import LAST_SCALE, SCALES, RocmFormat
 from blockscale.kernels.codecs.rocm_tables import (
     COLUMNS,
+    FIRST,
+    FLOOR,
     LAST_CLASS,
     LEAST_PEAK,
+    LIMIT,
     OCTAVE,
+    PLACE,
     WINDOW,
     margin,
     tables_for,
@@ -57,23 +61,20 @@ def encoder_by_table(fmt: RocmFormat) -> Callable[..., int]:
 
     @traced
     def place(x: Ptr, rows: Ptr, window: Ptr) -> None:
-        """`rows` gets each value's offset in words of 8 bytes. `window`: its place, first byte and limit."""
+        """`rows` gets each value's offset in the table, in words of 8 bytes."""
         magnitudes = load(x, size) & 0x7FFF
         peak = convert(extreme_lane(magnitudes, "max"), I64)
         octaves = maximum(peak - LAST_CLASS, 0) // OCTAVE
         entry = embedded(tables.windows) + 4 * maximum(peak - OCTAVE * octaves - LEAST_PEAK, 0)
-        floor, first = splat(entry[1] + OCTAVE * octaves, U16, size), entry[2] + 8 * octaves
+        floor, first = splat(entry[FLOOR] + OCTAVE * octaves, U16, size), entry[FIRST] + 8 * octaves
         store(rows, (maximum(magnitudes, floor) - floor) * (COLUMNS // 4))
         is_covered = (peak >= LEAST_PEAK) & (first + (WINDOW - 1) <= LAST_SCALE)
-        window[0], window[1], window[2] = (
-            entry[0],
-            where(is_covered, first, 0),
-            where(is_covered, entry[3], 0),
-        )
+        window[PLACE], window[FIRST] = entry[PLACE], where(is_covered, first, 0)
+        window[LIMIT] = where(is_covered, entry[LIMIT], 0)
 
     @traced
     def add_errors(rows: Ptr, window: Ptr) -> Vec:
-        first = embedded(tables.errors) + window[0]
+        first = embedded(tables.errors) + window[PLACE]
         terms = [load(first + 4 * convert(rows[i], I64), WINDOW) for i in range(size)]
         for i in range(2, size):
             terms[i % 2] = add_saturating(terms[i % 2], terms[i])
@@ -84,8 +85,8 @@ def encoder_by_table(fmt: RocmFormat) -> Callable[..., int]:
         """The best scale byte, or 0 if it is not clear."""
         least = extreme_lane(errors, "min")
         rivals = lane_bits(errors <= add_saturating(splat(least, U16, WINDOW), margin(fmt)))
-        is_clear = ((rivals & (rivals - 1)) == 0) & (convert(least, I32) < window[2])
-        return where(is_clear, trailing_zeros(rivals) + window[1], 0)
+        is_clear = ((rivals & (rivals - 1)) == 0) & (convert(least, I32) < window[LIMIT])
+        return where(is_clear, trailing_zeros(rivals) + window[FIRST], 0)
 
     def codes_of(x: Ptr, scale: Vec, lanes: int, sums: Ptr) -> Vec:
         bits, steps = load(x, lanes), pointer(embedded(tables.steps), I32) + 8 * scale

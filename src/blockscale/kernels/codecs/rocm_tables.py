@@ -15,15 +15,16 @@ WINDOW, COLUMNS, OCTAVE = 16, 32, 128
 LAST_CLASS = 0x3E12  # the bits of 0.1426, from which no scale in a window is subnormal
 LEAST_PEAK = LAST_CLASS - 6 * OCTAVE
 FULL = 2**16 - 1
+# Of a window: its place in the class's first row; that row's magnitude; its first scale byte; and an error
+# that every scale under it exceeds.
+PLACE, FLOOR, FIRST, LIMIT = range(4)
 
 _BELOW = 7  # scales under the one that just holds the peak
 
 
 class Tables(NamedTuple):
     errors: np.ndarray  # uint16 [row, COLUMNS]
-    # int32 [peak - LEAST_PEAK]: the place of its window in the class's first row; that row's magnitude; the
-    # window's first byte; and an error that every scale under the window exceeds.
-    windows: np.ndarray
+    windows: np.ndarray  # int32 [peak - LEAST_PEAK, 4]
     steps: np.ndarray  # uint16 [scale byte, 8, 2]: the last magnitude with each code, twice
 
 

@@ -58,14 +58,14 @@ def _copy(source: Ptr | None, target: Ptr, count: int) -> None:
 
 
 @traced
-def _fetch(start: Ptr, size: int) -> None:
+def _prefetch_lines(start: Ptr, size: int) -> None:
     for line in range(0, size, 64):
         prefetch(start + line)
 
 
 @traced
 def _look_ahead(tiles: Ptr, size: int) -> None:
-    _fetch(tiles + _PREFETCH_BYTES, size)
+    _prefetch_lines(tiles + _PREFETCH_BYTES, size)
 
 
 def _float_multiplier(fmt: FloatFormat, tile: int) -> Callable[..., None]:
@@ -196,7 +196,7 @@ class _Groups:
                     own, half = records + (column >> 5) * height * size, column >> 4 & 1
                     for token in range(0, in_tiles, tile):
                         if half == 0:
-                            _fetch(own + (height + token) * size, tile_records)
+                            _prefetch_lines(own + (height + token) * size, tile_records)
                         add(sums + token * ROW_TILES, weights, own + token * size, tile, half)
                     for token in range(in_tiles, tokens):
                         add(sums + token * ROW_TILES, weights, own + token * size, 1, half)

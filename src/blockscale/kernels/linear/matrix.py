@@ -1,5 +1,6 @@
 """A weight matrix, or a stack of experts, packed for the product."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -23,8 +24,14 @@ class Activations(NamedTuple):
 
     records: np.ndarray
     tokens: int  # a multiple of the tile
-    tile: int
-    height: int
+    tile: int  # see layout.token_tile
+    height: int  # see layout.tile_height
+
+
+def _bands(fmt: Format, rows: int, columns: int) -> tuple[int, int]:
+    """Their number, and the bytes of each."""
+    band_rows, width = ROW_TILES * active_isa().lanes, block_columns(fmt)
+    return -(-rows // band_rows), band_rows * fmt.row_bytes(-(-columns // width) * width)
 
 
 class PackedMatrix:
@@ -33,11 +40,7 @@ class PackedMatrix:
     @staticmethod
     def size(fmt: Format, rows: int, columns: int, matrices: int = 1) -> int:
         """In bytes: whole cache lines."""
-        height, width = ROW_TILES * active_isa().lanes, block_columns(fmt)
-        return (
-            -(-matrices * -(-rows // height) * height * fmt.row_bytes(-(-columns // width) * width) // 64)
-            * 64
-        )
+        return -(-matrices * math.prod(_bands(fmt, rows, columns)) // 64) * 64
 
     def __init__(
         self, fmt: Format, rows: int, columns: int, matrices: int = 1, memory: np.ndarray | None = None
@@ -45,9 +48,8 @@ class PackedMatrix:
         self.format, self.rows, self.columns = fmt, rows, columns
         self.isa = active_isa()
         self.band_rows = ROW_TILES * self.isa.lanes
-        self.bands, self.blocks = -(-rows // self.band_rows), -(-columns // block_columns(fmt))
+        (self.bands, band_bytes), self.blocks = _bands(fmt, rows, columns), -(-columns // block_columns(fmt))
         self.factors = np.ones(matrices, np.float32)  # tensor scales
-        band_bytes = self.band_rows * fmt.row_bytes(self.blocks * block_columns(fmt))
         memory = aligned_bytes(self.size(fmt, rows, columns, matrices)) if memory is None else memory
         self.tiles = memory[: matrices * self.bands * band_bytes].reshape(matrices, self.bands, band_bytes)
         self._weights = address_of(self.tiles), rows, self.blocks, address_of(self.factors)

@@ -1,27 +1,17 @@
 """A plan bound to its kernel, ready to run on buffers."""
 
 import struct
-import threading
 
 import numpy as np
 
 from blockscale.kernels.matmul.plan import Plan, check_plan, record_for, scratch_bytes
 from blockscale.kernels.matmul.problem import CONSTANT_FIELDS, Record, Types
-from blockscale.simd.buffers import address_of, aligned_bytes
+from blockscale.simd.buffers import scratch_address
 from blockscale.simd.cache import load_kernel
 from blockscale.simd.isa import Isa
 from blockscale.simd.pool import parallel
 
 _RECORD = struct.Struct(f"{len(Record._fields)}q")
-_local = threading.local()
-
-
-def scratch_address(size: int) -> int:
-    """This thread's scratch memory. It is kept, since fresh pages would cost more than a small product."""
-    if getattr(_local, "size", -1) < size:
-        _local.memory = aligned_bytes(size)
-        _local.size, _local.address = size, address_of(_local.memory)
-    return _local.address
 
 
 class Multiplier:

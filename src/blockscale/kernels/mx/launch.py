@@ -7,13 +7,14 @@ import numpy as np
 
 from blockscale.formats import FLOAT_FORMATS
 from blockscale.formats.microscaling import MicroFormat, ScaleLayout, ScaleRule, scale_layout, scale_values
-from blockscale.kernels.mx import BLOCK, TILE
-from blockscale.simd.buffers import address_of
+from blockscale.kernels.mx import BLOCK, LARGE_TILE, SMALL_TILE
+from blockscale.simd.buffers import address_of, scratch_address
 from blockscale.simd.cache import load_kernel
 from blockscale.simd.pool import parallel
+from blockscale.simd.threads import default_threads
 
 _FLOATS = {fmt.dtype: fmt for fmt in FLOAT_FORMATS}
-_GRAIN_VALUES = 2**17
+_GRAIN_VALUES, _LARGE_VALUES = 2**17, 2**22
 
 
 def quantize(
@@ -39,10 +40,14 @@ def quantize(
 
 def cast_transpose(x: np.ndarray, fmt: MicroFormat, scales: np.ndarray, out: np.ndarray) -> None:
     rows, columns = x.shape
-    tiles = -(-rows // TILE[0]) * -(-columns // TILE[1])
-    kernel = load_kernel("kernels.mx.transpose:transposer", _FLOATS[x.dtype], fmt, *TILE)
+    small, large = (-(-rows // tile.rows) * -(-columns // tile.columns) for tile in (SMALL_TILE, LARGE_TILE))
     arguments = x.ctypes.data, rows, columns, scales.ctypes.data, scales.shape[1], out.ctypes.data
-    parallel(kernel, tiles, *arguments, grain=-(-_GRAIN_VALUES * tiles // x.size))
+    if x.size >= _LARGE_VALUES and large >= 2 * (workers := default_threads()):
+        kernel = load_kernel("kernels.mx.transpose:large_transposer", _FLOATS[x.dtype], fmt)
+        parallel(kernel, workers, *arguments, large, workers, scratch_address(4 * LARGE_TILE.words * workers))
+    else:
+        kernel = load_kernel("kernels.mx.transpose:transposer", _FLOATS[x.dtype], fmt)
+        parallel(kernel, small, *arguments, grain=-(-_GRAIN_VALUES * small // x.size))
 
 
 def move_scales(

@@ -1,6 +1,6 @@
 """The fused cast-and-transpose kernel.
 
-A tile's codes wait on the stack with four rows to a 32-bit word, so a square of words transposes into
+A tile's codes wait with four rows to a 32-bit word, so a square of words transposes into
 whole vectors of output. Large outputs go past the cache: their lines are far apart, and an ordinary store
 would first fetch each from memory.
 """
@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from blockscale.formats import FloatFormat
 from blockscale.formats.microscaling import MicroFormat
-from blockscale.kernels.mx import BLOCK
+from blockscale.kernels.mx import BLOCK, LARGE_TILE, SMALL_TILE, Tile
 from blockscale.kernels.mx.columns import four_row_encoder, prefetch_rows
 from blockscale.kernels.mx.pieces import Pieces
 from blockscale.simd.vector import (
@@ -37,14 +37,38 @@ _PREFETCH_ROWS = 8
 _STREAM_BYTES = 2**22
 
 
-def transposer(
-    source_format: FloatFormat, fmt: MicroFormat, tile_rows: int, strip: int
-) -> Callable[..., None]:
+def transposer(source_format: FloatFormat, fmt: MicroFormat) -> Callable[..., None]:
+    cast_tiles, tile_words = _tile_caster(source_format, fmt, SMALL_TILE), SMALL_TILE.words
+
+    def cast_transpose(
+        start: int, stop: int, source: Ptr, rows: int, columns: int, scales: Ptr, scale_stride: int, out: Ptr
+    ) -> None:
+        """Tiles start..stop."""
+        cast_tiles(start, stop, (source, rows, columns, scales, scale_stride, out), stack(tile_words, I32, 0))
+
+    return cast_transpose
+
+
+def large_transposer(source_format: FloatFormat, fmt: MicroFormat) -> Callable[..., None]:
+    cast_tiles, tile_words = _tile_caster(source_format, fmt, LARGE_TILE), LARGE_TILE.words
+
+    def cast_transpose(
+        start: int, stop: int, source: Ptr, rows: int, columns: int, scales: Ptr, scale_stride: int, out: Ptr,
+        tiles: int, workers: int, scratch: Ptr,
+    ) -> None:  # fmt: skip
+        """Workers start..stop. Each has a share of the tiles, and room for one in `scratch`."""
+        first, end, words = tiles * start // workers, tiles * stop // workers, pointer(scratch, I32)
+        cast_tiles(first, end, (source, rows, columns, scales, scale_stride, out), words + start * tile_words)
+
+    return cast_transpose
+
+
+def _tile_caster(source_format: FloatFormat, fmt: MicroFormat, shape: Tile) -> Callable[..., None]:
     pieces = Pieces(source_format, fmt)
     prepare, encode = four_row_encoder(pieces)
     source_type, width, lanes, block_words = pieces.source, pieces.width, native_lanes(), BLOCK // 4
-    pitch = strip + 16  # words; the extra line spreads a column of them over the cache's sets
-    line_words, tile_words, term_words = lanes * tile_rows // 4, pitch * tile_rows // 4, 2 * strip
+    (tile_rows, strip), pitch = shape, shape.pitch
+    line_words, term_words = lanes * tile_rows // 4, 2 * strip
 
     @traced
     def pack(codes: tuple[Vec, ...], words: Ptr) -> None:
@@ -75,12 +99,11 @@ def transposer(
                     for word in range(0, height // 4, block_words):
                         store(target + word, load(line + word, block_words))
 
-    def cast_transpose(
-        start: int, stop: int, source: Ptr, rows: int, columns: int, scales: Ptr, scale_stride: int, out: Ptr
-    ) -> None:
-        """Tiles start..stop, numbered down each strip, so that neighbours write to the same pages."""
-        x = pointer(source, source_type)
-        words, terms = stack(tile_words, I32, 0), stack(term_words, I16, 0)
+    @compiled
+    def cast_tiles(start: int, stop: int, operands: tuple, words: Ptr) -> None:
+        """Tiles are numbered down each strip, so that neighbours write to the same pages."""
+        source, rows, columns, scales, scale_stride, out = operands
+        x, terms = pointer(source, source_type), stack(term_words, I16, 0)
         streams = rows * columns >= _STREAM_BYTES and (address(out) | rows) % 64 == 0
         tiles_down = (rows + tile_rows - 1) // tile_rows
         for tile in range(start, stop):
@@ -97,4 +120,4 @@ def transposer(
             write_tile(words, height, count, out + (left * rows + top), rows, streams)
         fence()
 
-    return cast_transpose
+    return cast_tiles
