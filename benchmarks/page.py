@@ -6,7 +6,7 @@ from pathlib import Path
 # What each stands for, and a pattern for its rows. A headline spans all of them, never the best alone.
 _HEADLINES = {
     "Quantizing to the default preset, against the fork's `llama-quantize`: time": r"M, default preset",
-    "Quantizing to pure ROCmFP4, against its unsearched `Q4_0`: time": r"--pure ROCmFP4 /",
+    "Quantizing to pure ROCmFP4, against llama.cpp's unsearched `Q4_0`: time": r"--pure ROCmFP4 /",
     "The ROCm encoders alone, against the fork's: speed": r"^Encoder,",
     "Quantizing: peak memory, up to a 7 GB source": r"^Peak memory|MoE checkpoint: peak",
     "KL divergence of 135M in 91.7 MB, with an imatrix": r"^ROCmFP4, imatrix",
@@ -19,11 +19,12 @@ _HEADLINES = {
     "Calibrated files' perplexity in the fork, against `eval`'s: difference": r"^In the fork:",
     "Calibrated safetensors, against torchao's rounding: KL divergence": r"calibrated / torchao",
     "`--calibrate`, against `imatrix`: time": r"^--calibrate / imatrix, 135M$",
-    "Decoding, against native llama.cpp on Q4_0: speed": r", decode\b",
-    "Prefill, likewise": r", prefill \d",
-    "Start to first token, up to a 2 GB model": r"first token",
+    "Decoding wide models, against ik_llama.cpp's best 4-bit type: speed": r", decode, \w+ / ik",
+    "Prefill, likewise": r", prefill, \w+ / ik",
+    "Start to first token of a 2 GB model, against llama.cpp: time": r"^First token",
     "Matmul, against NumPy in float32: speed": r"^matmul",
-    "Softmax and log-softmax, against torch: speed": r"softmax",
+    "Static products from 16³ to 128³, against libxsmm: speed": r"^Static / libxsmm",
+    "Softmax and log-softmax, against torch: speed": r"^(log_)?softmax",
     "Sums and means, against torch: speed": r"^(sum|mean),",
     "MXFP8 row-wise, against a copy: time": r"^row-wise / copy",
 }
