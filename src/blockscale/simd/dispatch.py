@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
-from blockscale.simd.vector import I64, Ptr, Vec, building, compiled, minimum, pointer, traced
+from blockscale.simd.vector import I64, Ptr, Vec, building, compiled, fetch_and_add, minimum, pointer, traced
 from blockscale.simd.vector.values import VecLike, call_llvm, coerce
 
 # Words of the board. The two counters have cache lines of their own.
@@ -30,12 +30,6 @@ def _word(p: Ptr) -> ir.Value:
 @traced
 def _acquire(p: Ptr) -> Vec:
     return Vec(I64, 0, building.builder.load_atomic(_word(p), "acquire", 8))
-
-
-@traced
-def _add(p: Ptr, amount: VecLike) -> Vec:
-    """Gives the old value."""
-    return Vec(I64, 0, building.builder.atomic_rmw("add", _word(p), coerce(amount, I64, 0).value, "acq_rel"))
 
 
 @traced
@@ -84,13 +78,13 @@ def _start_of_last(chunks: int, board: Ptr) -> int:
 @compiled
 def _run_chunks(board: Ptr) -> None:
     """Until none is left. A claim never has to be tried again, however many threads contend."""
-    finished, left = 0, _add(board + UNCLAIMED, -1)
+    finished, left = 0, fetch_and_add(board + UNCLAIMED, -1)
     while left > 0:
         start, stop = _start_of_last(left, board), minimum(_start_of_last(left - 1, board), board[ITEMS])
         _call_range_entry(board[FUNCTION], start, stop, board[ARGUMENTS])
-        finished, left = finished + 1, _add(board + UNCLAIMED, -1)
+        finished, left = finished + 1, fetch_and_add(board + UNCLAIMED, -1)
     if finished:
-        _add(board + UNFINISHED, -finished)
+        fetch_and_add(board + UNFINISHED, -finished)
 
 
 @compiled
@@ -113,7 +107,7 @@ def poster() -> Callable[..., None]:
         board = pointer(memory, I64)
         if helpers:
             board[HELPERS] = helpers
-            _add(board + ACTIVE, 1)
+            fetch_and_add(board + ACTIVE, 1)
         for number in range(count):
             job = pointer(jobs, I64) + 4 * number
             if helpers and job[2] > job[3]:
@@ -121,7 +115,7 @@ def poster() -> Callable[..., None]:
             else:
                 _call_range_entry(job[0], 0, job[2], job[1])
         if helpers:
-            _add(board + ACTIVE, -1)
+            fetch_and_add(board + ACTIVE, -1)
 
     return post
 

@@ -44,7 +44,8 @@ def cast_transpose(x: np.ndarray, fmt: MicroFormat, scales: np.ndarray, out: np.
     arguments = x.ctypes.data, rows, columns, scales.ctypes.data, scales.shape[1], out.ctypes.data
     if x.size >= _LARGE_VALUES and large >= 2 * (workers := default_threads()):
         kernel = load_kernel("kernels.mx.transpose:large_transposer", _FLOATS[x.dtype], fmt)
-        parallel(kernel, workers, *arguments, large, workers, scratch_address(4 * LARGE_TILE.words * workers))
+        taken, scratch = np.zeros(1, np.int64), scratch_address(4 * LARGE_TILE.words * workers)
+        parallel(kernel, workers, *arguments, large, address_of(taken), scratch)
     else:
         kernel = load_kernel("kernels.mx.transpose:transposer", _FLOATS[x.dtype], fmt)
         parallel(kernel, small, *arguments, grain=-(-_GRAIN_VALUES * small // x.size))

@@ -15,12 +15,14 @@ from blockscale.kernels.mx.pieces import Pieces
 from blockscale.simd.vector import (
     I16,
     I32,
+    I64,
     Ptr,
     Vec,
     address,
     bitcast,
     compiled,
     fence,
+    fetch_and_add,
     load,
     minimum,
     native_lanes,
@@ -54,11 +56,13 @@ def large_transposer(source_format: FloatFormat, fmt: MicroFormat) -> Callable[.
 
     def cast_transpose(
         start: int, stop: int, source: Ptr, rows: int, columns: int, scales: Ptr, scale_stride: int, out: Ptr,
-        tiles: int, workers: int, scratch: Ptr,
+        tiles: int, taken: Ptr, scratch: Ptr,
     ) -> None:  # fmt: skip
-        """Workers start..stop. Each has a share of the tiles, and room for one in `scratch`."""
-        first, end, words = tiles * start // workers, tiles * stop // workers, pointer(scratch, I32)
-        cast_tiles(first, end, (source, rows, columns, scales, scale_stride, out), words + start * tile_words)
+        """An item is a worker, with room for a tile in `scratch`. `taken` counts the tiles, from 0."""
+        words, tile = pointer(scratch, I32) + start * tile_words, fetch_and_add(pointer(taken, I64), 1)
+        while tile < tiles:
+            cast_tiles(tile, tile + 1, (source, rows, columns, scales, scale_stride, out), words)
+            tile = fetch_and_add(pointer(taken, I64), 1)
 
     return cast_transpose
 

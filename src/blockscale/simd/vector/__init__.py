@@ -30,6 +30,7 @@ from blockscale.simd.vector.memory import (
     address,
     embedded,
     fence,
+    fetch_and_add,
     gather,
     load,
     load_first,

@@ -178,6 +178,14 @@ def store_past_cache(p: Ptr, v: Vec) -> None:
 
 
 @traced
+def fetch_and_add(p: Ptr, amount: VecLike) -> Vec:
+    """Atomically, on an int64. Gives the old value."""
+    return Vec(
+        I64, 0, building.builder.atomic_rmw("add", _typed(p, 0), coerce(amount, I64, 0).value, "acq_rel")
+    )
+
+
+@traced
 def fence() -> None:
     if building.isa.triple.startswith("x86_64"):
         call_llvm("llvm.x86.sse.sfence", ir.VoidType())
