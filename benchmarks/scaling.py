@@ -54,7 +54,7 @@ def quantizing(label: str, options: dict) -> tuple:
             patches.enter_context(mock.patch.object(*place, timed(getattr(*place), spent, name)))
         size = blockscale.quantize_model(source, OUT, threads=1, observer=watch, **options).size
         whole, ending = (
-            time.process_time() - watch.start[1],
+            watch.taken[1],
             time.perf_counter() - watch.start[0] - watch.taken[0],
         )
     OUT.unlink()

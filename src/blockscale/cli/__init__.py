@@ -32,7 +32,6 @@ COMMANDS = {
     "build-c-library": "Build the C header and shared library, which need no Python.",
     "completion": "Print a script for Tab completion in bash, zsh or fish.",
 }
-_OBJECTS_PER_COLLECTION = 100_000
 
 
 def _load(name: str) -> click.Command:
@@ -70,10 +69,8 @@ def llama_quantize_main(args: Sequence[str] | None = None) -> NoReturn:
 def _exit_after(command: list[str], args: Sequence[str] | None) -> NoReturn:
     if args is not None:
         sys.exit(_run([*command, *args]))
-    # The process is ours. Collecting garbage while importing and at exit would take a tenth of a second.
-    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     status = _run([*command, *sys.argv[1:]])
-    gc.freeze()
+    gc.freeze()  # the process is ours, and collecting its garbage at exit would only take time
     sys.exit(status)
 
 
