@@ -153,6 +153,7 @@ def log_probabilities(model, folder):
 
 
 def test_one_late_block_decides_for_its_whole_tensor_in_little_memory(export, tmp_path, monkeypatch):
+    monkeypatch.setattr("blockscale.planning.reading._SLAB_VALUES", 2**20)  # so that this tensor has many
     monkeypatch.setenv("BLOCKSCALE_THREADS", "1")
     plain, values = random_rows(Q4_0_ROCMFP4, 64, 256)
     late, late_values = rocm_rows(

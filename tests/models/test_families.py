@@ -217,7 +217,8 @@ def test_the_mtp_head_of_deepseek_is_left_out_with_a_note(tmp_path):
     assert ["left out the MTP head" in note for note in (*model.notes, *model.warnings)] == [True]
 
 
-def test_a_table_is_never_held_whole(saved, tmp_path):
+def test_a_table_is_never_held_whole(saved, tmp_path, monkeypatch):
+    monkeypatch.setattr("blockscale.planning.reading._SLAB_VALUES", 2**20)  # so that this table has many
     saved("qwen4exp", {"ngram_vocab_size_base": 2**18})
     size, text = (tmp_path / "model.safetensors").stat().st_size, write_text(tmp_path)
     options = {"target_bpw": 6, "calibration_tokens": 64, "types": "q4_0,q8_0", "force": True}
